@@ -1,0 +1,48 @@
+"""The errors that Stagewire raises.
+
+All are `RuntimeError`s, as PyTorch's RPC errors are, so existing `except` clauses keep working.
+"""
+
+
+class StagewireError(RuntimeError):
+    """Base class of every error that Stagewire itself raises."""
+
+
+class JoinError(StagewireError):
+    """A group of workers could not be formed."""
+
+
+class AuthenticationError(JoinError):
+    """The other side of a connection does not hold this job's secret."""
+
+
+class CallTimeoutError(StagewireError, TimeoutError):
+    """A deadline passed. The remote function may still be running."""
+
+
+class PeerError(StagewireError):
+    """A peer can no longer be reached."""
+
+
+class PeerDiedError(PeerError):
+    """A peer's connection ended without notice: it was killed, or its link was cut."""
+
+
+class PeerSilentError(PeerError):
+    """A peer sent nothing, not even heartbeats: it is frozen, or the network is partitioned."""
+
+
+class PeerClosedError(PeerError):
+    """A peer left on purpose. The message carries the reason that it gave."""
+
+
+class ProtocolError(PeerError):
+    """A peer sent something that breaks the wire format or its limits."""
+
+
+class ClosedError(StagewireError):
+    """This process has shut down its own end, or is a forked child that never had one."""
+
+
+class RemoteError(StagewireError):
+    """Stands in for a remote exception whose own type cannot be rebuilt in this process."""
