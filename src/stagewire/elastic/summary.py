@@ -4,6 +4,7 @@ import json
 import signal
 from collections import defaultdict
 from collections.abc import Iterable
+from itertools import groupby
 
 from stagewire.elastic.policy import Attempt
 from stagewire.elastic.signals import signal_name
@@ -83,5 +84,10 @@ def _outcome(status: int) -> str:
 
 
 def _name_ranks(ranks: Iterable[int]) -> str:
+    """Such as "ranks 0-5, 7", so that a large job's summary stays short."""
     ordered = sorted(ranks)
-    return ("rank " if len(ordered) == 1 else "ranks ") + ", ".join(map(str, ordered))
+    names = []
+    for _, pairs in groupby(enumerate(ordered), lambda pair: pair[1] - pair[0]):
+        run = [str(rank) for _, rank in pairs]
+        names += [f"{run[0]}-{run[-1]}"] if len(run) > 2 else run
+    return ("rank " if len(ordered) == 1 else "ranks ") + ", ".join(names)
