@@ -1,0 +1,3 @@
+from tests.launcher.launch import launch
+
+__all__ = ["launch"]
