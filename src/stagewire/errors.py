@@ -44,5 +44,9 @@ class ClosedError(StagewireError):
     """This process has shut down its own end, or is a forked child that never had one."""
 
 
+class ValueGoneError(StagewireError):
+    """An RRef's value was never made, or was freed, because a worker that it depended on died."""
+
+
 class RemoteError(StagewireError):
     """Stands in for a remote exception whose own type cannot be rebuilt in this process."""

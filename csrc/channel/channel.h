@@ -1,0 +1,66 @@
+// The two ways in which a link moves data.
+//
+// A Channel is an ordered stream of bytes, and every link has exactly one. A Carrier moves whole
+// tensors beside it and sends only a ticket through it. What no carrier takes travels as bytes.
+#pragma once
+
+#include <sys/uio.h>
+
+#include <functional>
+#include <optional>
+#include <span>
+
+#include "memory/buffer.h"
+#include "os/fd.h"
+
+namespace stagewire {
+
+// One thread at a time reads, and one writes. The rest may be called from any thread.
+class Channel {
+ public:
+  virtual ~Channel() = default;
+
+  // Neither blocks; both return the number of bytes moved. Once the stream has ended they throw
+  // Fault::peer_died, but read() first returns all that had arrived.
+  virtual size_t write(std::span<const iovec> from) = 0;
+  virtual size_t read(std::span<const iovec> into) = 0;
+
+  // These may return early. They return false if a signal or the deadline ended the wait.
+  virtual bool wait_writable(Time until) = 0;
+  virtual bool wait_readable(Time until) = 0;
+  // Ends the present or the next wait_readable().
+  virtual void interrupt() = 0;
+
+  // Reports arrivals and the end of the stream to `epoll`, under `key`.
+  virtual void watch(const Epoll& epoll, uint64_t key) = 0;
+  // Passes on an event that `epoll` reported.
+  virtual void notice(uint32_t events) = 0;
+  // After a report, the channel may stay silent until it is armed again. arm() also reports bytes
+  // that are already there. disarm() spares the watcher while another thread reads.
+  virtual void arm() = 0;
+  virtual void disarm() = 0;
+
+  // Bytes that were written but would be lost if this process ended now.
+  virtual size_t undelivered() const = 0;
+  // Ends the stream for both sides, wakes all waits, and stops the reports.
+  virtual void shut_down() = 0;
+};
+
+class Carrier {
+ public:
+  using Arrived = std::function<void(Buffer)>;
+
+  virtual ~Carrier() = default;
+
+  // Captures `source`, or queues its capture on source.stream. Returns nothing to decline it.
+  virtual std::optional<uint64_t> send(const Source& source) = 0;
+  // Redeems a ticket. Calls `arrived` once: now, or later from any thread.
+  virtual void receive(uint64_t ticket, size_t size, Device device, Arrived arrived) = 0;
+
+  // Gives back memory that has been unused since before `time`.
+  virtual void trim(Time time) = 0;
+  // No call of `arrived` starts after this returns.
+  virtual void close() = 0;
+};
+
+}  // namespace stagewire

@@ -1,0 +1,29 @@
+// Moves CPU tensors between processes on one host with a single copy: into a shared block, which
+// then is the receiver's tensor.
+#pragma once
+
+#include "channel/channel.h"
+#include "memory/arena.h"
+#include "memory/leases.h"
+#include "memory/private_pool.h"
+
+namespace stagewire {
+
+class SharedCarrier final : public Carrier {
+ public:
+  SharedCarrier(std::shared_ptr<Arena> out, std::shared_ptr<Leases> in,
+                std::shared_ptr<PrivatePool> pool)
+      : out_(std::move(out)), in_(std::move(in)), pool_(std::move(pool)) {}
+
+  std::optional<uint64_t> send(const Source& source) override;
+  void receive(uint64_t ticket, size_t size, Device device, Arrived arrived) override;
+  void trim(Time time) override;
+  void close() override;
+
+ private:
+  const std::shared_ptr<Arena> out_;
+  const std::shared_ptr<Leases> in_;
+  const std::shared_ptr<PrivatePool> pool_;
+};
+
+}  // namespace stagewire

@@ -1,0 +1,404 @@
+#include "core/link.h"
+
+#include <functional>
+
+#include "os/spin.h"
+
+namespace stagewire {
+namespace {
+
+// One pump() reads about this much at most, so that a busy link does not starve the others.
+constexpr size_t kMostPerPump = size_t(256) << 10;
+// Looking for expired calls visits them all, so it is done no more often than this.
+constexpr Duration kExpiryGrain = 5ms;
+
+template <class Action>
+struct AtExit {
+  Action action;
+  ~AtExit() { action(); }
+};
+template <class Action>
+AtExit(Action) -> AtExit<Action>;
+
+Error name_peer(const Error& why, const std::string& peer) {
+  const std::string detail = why.what();
+  switch (why.fault) {
+    case Fault::peer_died:
+      return {why.fault, peer + " died, or its link was cut (" + detail + ")"};
+    case Fault::peer_silent:
+      return {why.fault, peer + " is frozen or unreachable: " + detail};
+    case Fault::peer_closed:
+      return {why.fault, peer + " has left" + (detail.empty() ? "" : ": " + detail)};
+    case Fault::protocol:
+      return {why.fault, "the link to " + peer + " was dropped, because " + detail};
+    default:
+      return {why.fault, "the link to " + peer + " is closed: " + detail};
+  }
+}
+
+}  // namespace
+
+Link::Link(std::shared_ptr<Hub> hub, uint64_t key, std::string peer, Route route)
+    : hub_(std::move(hub)),
+      key_(key),
+      peer_(std::move(peer)),
+      route_(std::move(route)),
+      watch_(*route_.channel),
+      writer_(*route_.channel, route_.carriers, *hub_->pool),
+      reader_(*route_.channel, route_.carriers, *hub_->pool, [this] {
+        read_again_ = true;
+        pump();
+      }) {}
+
+// Calls
+
+void Link::start(Outgoing request, bool announce, Patience& patience) {
+  const uint64_t id = request.header.id, cost = request.cost();
+  const uint8_t depth = request.header.depth = Scheduler::depth_here();
+  Lock lock(mutex_);
+  wait(lock, Waiter::For::credit, depth, patience,
+       [&] { return failure_ || spent_[depth] < kRequestWindow; });
+  if (failure_) throw *failure_;
+  spent_[depth] += cost;
+  calls_.try_emplace(id, Call{patience.deadline, depth, announce});
+  first_deadline_ = std::min(first_deadline_, patience.deadline);
+  ++counts_.calls_sent;
+  lock.unlock();
+  hub_->alarm.set_by(patience.deadline);
+  try {
+    send(request, patience);
+  } catch (...) {
+    lock.lock();
+    spent_[depth] -= std::min(cost, spent_[depth]);
+    calls_.erase(id);
+    wake(Waiter::For::credit, depth);
+    throw;
+  }
+}
+
+MessagePtr Link::collect(uint64_t id, Patience& patience) {
+  Lock lock(mutex_);
+  auto call = calls_.end();
+  const auto ready = [&] {
+    return (call = calls_.find(id)) == calls_.end() || is_settled(call->second);
+  };
+  try {
+    wait(lock, Waiter::For::reply, id, patience, ready);
+  } catch (...) {
+    // If it settled just now, it was left to this thread.
+    if (ready() && call != calls_.end()) announce(id, call->second);
+    throw;
+  }
+  if (call == calls_.end()) return nullptr;
+  Call ended = std::move(calls_.extract(call).mapped());
+  if (ended.reply) return std::move(ended.reply);
+  throw ended.expired ? timed_out("its reply") : *failure_;
+}
+
+bool Link::settled(uint64_t id) {
+  Lock lock(mutex_);
+  const auto call = calls_.find(id);
+  return call == calls_.end() || is_settled(call->second);
+}
+
+void Link::forget(uint64_t id) {
+  Lock lock(mutex_);
+  const auto call = calls_.find(id);
+  if (call == calls_.end()) return;
+  call->second.forgotten = true;
+  if (!is_settled(call->second)) return;
+  drop_reply(std::move(call->second.reply));
+  calls_.erase(call);
+}
+
+void Link::drop_reply(MessagePtr reply) {
+  if (reply && reply->header.lends) submit(Task::Type::stray, std::move(reply));
+}
+
+void Link::announce(uint64_t id, const Call& call) {
+  if (!wake(Waiter::For::reply, id) && call.announce) {
+    hub_->scheduler.submit({Task::Type::settled, shared_from_this(), nullptr, id, call.depth});
+  }
+}
+
+Time Link::expire_calls(Time time) {
+  Lock lock(mutex_);
+  if (time < first_deadline_) return first_deadline_;
+  Time first = kNever;
+  for (auto& [id, call] : calls_) {
+    if (is_settled(call)) continue;
+    if (call.deadline > time) {
+      first = std::min(first, call.deadline);
+      continue;
+    }
+    call.expired = true;
+    announce(id, call);
+  }
+  std::erase_if(calls_,
+                [](const auto& item) { return item.second.expired && item.second.forgotten; });
+  return first_deadline_ = std::max(first, time + kExpiryGrain);
+}
+
+void Link::request_started(const Message& request) {
+  const uint8_t depth = request.header.depth;
+  Lock lock(mutex_);
+  if ((owed_[depth] += request.cost) < kRequestWindow / 4) return;
+  const uint64_t credit = std::exchange(owed_[depth], 0);
+  lock.unlock();
+  send_control({{.kind = Kind::credit, .depth = depth, .id = credit}});
+}
+
+MessagePtr Link::receive(uint64_t tag, Patience& patience) {
+  Lock lock(mutex_);
+  wait(lock, Waiter::For::stream, tag, patience,
+       [&] { return failure_ || streams_.contains(tag); });
+  const auto stream = streams_.find(tag);
+  if (stream == streams_.end()) throw *failure_;
+  MessagePtr message = std::move(stream->second.front());
+  stream->second.pop_front();
+  if (stream->second.empty()) streams_.erase(stream);
+  return message;
+}
+
+// Waiting
+
+// Returns or throws with `lock` held.
+template <class Ready>
+void Link::wait(Lock& lock, Waiter::For what, uint64_t id, Patience& patience, Ready ready) {
+  if (ready()) return;
+  Waiter waiter(what, id, channel());
+  waiters_.push_back(&waiter);
+  Scheduler::begin_blocking();
+  AtExit leave{[&] {
+    if (!lock) lock.lock();
+    std::erase(waiters_, &waiter);
+    Scheduler::end_blocking();
+  }};
+  for (;;) {
+    waiter.reset();
+    lock.unlock();
+    patience.before_delay();
+    attend(waiter, patience.end_of_slice());
+    if (!waiter.woken()) patience.check_interrupt();
+    lock.lock();
+    if (ready()) return;
+    if (now() >= patience.deadline) {
+      throw timed_out(what == Waiter::For::credit  ? "it to start on earlier calls"
+                      : what == Waiter::For::reply ? "its reply"
+                                                   : "a value");
+    }
+  }
+}
+
+void Link::attend(Waiter& waiter, Time until) {
+  const Watch::Hold hold(watch_);
+  Spin spin(hold ? Spin::kUsual : Duration::zero());
+  while (!waiter.woken()) {
+    if (hold && pump()) {
+      if (waiter.woken() || now() >= until) return;
+      spin.restart();
+    } else if (!spin.again() && (!waiter.sleep(bool(hold), until) || now() >= until)) {
+      return;
+    }
+  }
+}
+
+bool Link::wake(Waiter::For what, uint64_t id) {
+  bool any = false;
+  for (Waiter* waiter : waiters_) {
+    if (waiter->what != what || waiter->id != id) continue;
+    waiter->wake();
+    any = true;
+  }
+  return any;
+}
+
+Error Link::timed_out(const std::string& waiting_for) const {
+  return {Fault::timeout, "timed out on " + peer_ + ", waiting for " + waiting_for};
+}
+
+// Writing
+
+void Link::send(const Outgoing& message, Patience& patience) {
+  if (failed()) throw *failure();
+  AtExit flush_later{[&] {
+    if (writer_.backlog()) hub_->alarm.set_by(now() + Scheduler::kTick);
+  }};
+  try {
+    writer_.send(message, patience);
+    const Kind kind = message.header.kind;
+    if (kind == Kind::reply || kind == Kind::failure) ++calls_answered_;
+  } catch (const Error& why) {
+    if (why.fault == Fault::timeout) throw timed_out("it to read earlier messages");
+    write_failed(why);
+    throw *failure();
+  }
+}
+
+void Link::send_control(const Outgoing& message) {
+  Patience patience;
+  try {
+    send(message, patience);
+  } catch (const Error&) {
+    // The link has failed, and everyone who depends on it has been told.
+  }
+}
+
+size_t Link::flush() {
+  try {
+    writer_.flush();
+  } catch (const Error& why) {
+    write_failed(why);
+  }
+  return failed() ? 0 : writer_.backlog();
+}
+
+void Link::write_failed(const Error& why) {
+  // The peer's last messages may still be unread, its goodbye among them.
+  std::lock_guard lock(reading_);
+  while (why.fault == Fault::peer_died && read_some()) {
+  }
+  end_reading(why);
+}
+
+void Link::heartbeat(Duration interval, Duration longest_silence) {
+  pump();
+  // Counting beats, not time, forgives the peer for a pause of this process or the whole machine.
+  silent_for_ = heard_.exchange(false) ? Duration::zero() : silent_for_ + interval;
+  if (silent_for_ > longest_silence) {
+    const auto millis = std::chrono::round<std::chrono::milliseconds>(longest_silence).count();
+    return fail({Fault::peer_silent, "it has sent nothing for " + std::to_string(millis) + " ms"});
+  }
+  if (!writer_.backlog()) send_control({{.kind = Kind::heartbeat}});
+  try {
+    for (const auto& carrier : route_.carriers) carrier->trim(now() - BlockCache::kLongestStay);
+  } catch (const Error& why) {
+    fail(why);
+  }
+}
+
+void Link::say_goodbye(std::string_view reason) { send_control({{.kind = Kind::goodbye}, reason}); }
+
+// Reading
+
+bool Link::pump() {
+  bool any = false;
+  do {
+    // Whoever is reading will see `read_again_` once it has finished.
+    std::unique_lock lock(reading_, std::try_to_lock);
+    if (!lock) break;
+    if (read_again_.load(std::memory_order_relaxed)) read_again_ = false;
+    any |= read_some();
+  } while (read_again_);
+  return any;
+}
+
+bool Link::read_some() {
+  if (failed()) return false;
+  size_t total = 0;
+  try {
+    for (bool more = true; more && total < kMostPerPump;) {
+      const size_t size = reader_.read();
+      total += size;
+      while (MessagePtr message = reader_.pop()) deliver(std::move(message));
+      more = size && reader_.midway();
+    }
+    if (total) {
+      midway_.store(reader_.midway(), std::memory_order_relaxed);
+      heard_.store(true, std::memory_order_relaxed);
+    }
+  } catch (const Error& why) {
+    end_reading(why);
+  } catch (const std::bad_alloc&) {
+    end_reading({Fault::protocol, "there is not enough memory here for what it sent"});
+  }
+  return total;
+}
+
+void Link::deliver(MessagePtr message) {
+  const MessageHeader header = message->header;
+  Lock lock(mutex_);
+  if (header.kind <= Kind::notice) {
+    counts_.lending_received += header.lends;
+    counts_.bytes_received += message->cost - kOverhead * (1 + header.tensor_count);
+  }
+  switch (header.kind) {
+    case Kind::request:
+      ++counts_.calls_received;
+      return submit(Task::Type::request, std::move(message));
+    case Kind::reply:
+    case Kind::failure: {
+      const auto call = calls_.find(header.id);
+      if (call == calls_.end() || is_settled(call->second)) return drop_reply(std::move(message));
+      if (call->second.forgotten) {
+        calls_.erase(call);
+        return drop_reply(std::move(message));
+      }
+      call->second.reply = std::move(message);
+      return announce(header.id, call->second);
+    }
+    case Kind::stream:
+      streams_[header.id].push_back(std::move(message));
+      wake(Waiter::For::stream, header.id);
+      return;
+    case Kind::notice:
+      return submit(Task::Type::notice, std::move(message));
+    case Kind::credit:
+      require(header.id <= spent_[header.depth], "it gave credit for more than it was sent");
+      spent_[header.depth] -= header.id;
+      wake(Waiter::For::credit, header.depth);
+      return;
+    case Kind::heartbeat:
+      return;
+    case Kind::goodbye:
+      throw Error(Fault::peer_closed, message->payload);
+  }
+}
+
+void Link::submit(Task::Type type, MessagePtr message) {
+  const MessageHeader header = message->header;
+  hub_->scheduler.submit({type, shared_from_this(), std::move(message), header.id, header.depth});
+}
+
+// Failing
+
+void Link::fail(const Error& why) {
+  std::lock_guard lock(reading_);
+  end_reading(why);
+}
+
+// The one failure path. `reading_` is held, so nothing is delivered after it.
+void Link::end_reading(const Error& why) {
+  {
+    Lock lock(mutex_);
+    if (failure_) return;
+    for (const auto& [id, call] : calls_) {
+      if (!is_settled(call)) announce(id, call);
+    }
+    failure_ = name_peer(why, peer_);
+    failed_ = true;
+    for (Waiter* waiter : waiters_) waiter->wake();
+    hub_->scheduler.submit({Task::Type::lost, shared_from_this()});
+  }
+  channel().shut_down();
+  reader_.drop_unfinished();
+  midway_ = false;
+  for (const auto& carrier : route_.carriers) carrier->close();
+  hub_->alarm.set_by(now());
+}
+
+std::optional<Error> Link::failure() {
+  Lock lock(mutex_);
+  return failure_;
+}
+
+Link::Counts Link::counts() {
+  Lock lock(mutex_);
+  Counts counts = counts_;
+  counts.calls_answered = calls_answered_;
+  counts.bytes_sent = writer_.bytes_sent();
+  for (const auto& [id, call] : calls_) counts.calls_pending += !is_settled(call);
+  return counts;
+}
+
+}  // namespace stagewire

@@ -1,0 +1,167 @@
+#include "core/reader.h"
+
+#include <cstring>
+
+#include "error.h"
+
+namespace stagewire {
+namespace {
+
+// Below this size, a piece is cheaper to copy from the staging buffer than to read by itself.
+constexpr size_t kWorthReadingDirectly = size_t(16) << 10;
+// After a direct read comes a header, and probably another large piece that should not be staged.
+constexpr size_t kLookAhead = 256;
+
+template <class Header>
+std::span<std::byte> bytes_of(Header& header) {
+  return std::as_writable_bytes(std::span(&header, 1));
+}
+
+}  // namespace
+
+// The tensors that carriers bring for one message. It outlives the message if that is abandoned.
+struct Reader::Carried {
+  std::mutex mutex;
+  std::vector<std::pair<size_t, Buffer>> arrived;
+  size_t expected = 0;
+  bool awaited = false;  // pop() has found the message incomplete
+};
+
+struct Reader::Assembly {
+  enum class Piece { header, tensor_header, bytes };
+
+  MessagePtr message = std::make_unique<Message>();
+  Piece piece = Piece::header;
+  std::span<std::byte> wanted = bytes_of(message->header);  // the rest of `piece`; never empty
+  TensorHeader tensor{};
+  std::shared_ptr<Carried> carried;
+};
+
+Reader::Reader(Channel& channel, std::span<const std::unique_ptr<Carrier>> carriers,
+               PrivatePool& pool, std::function<void()> late_arrival)
+    : channel_(channel), carriers_(carriers), pool_(pool), late_arrival_(std::move(late_arrival)) {}
+
+Reader::~Reader() = default;
+
+size_t Reader::read() {
+  size_t direct = current_ ? std::min(current_->wanted.size(), fragment_left_) : 0;
+  if (direct < kWorthReadingDirectly) direct = 0;
+  const iovec into[] = {{direct ? current_->wanted.data() : nullptr, direct},
+                        {staging_, direct ? kLookAhead : sizeof staging_}};
+  const size_t size = channel_.read(std::span(into).subspan(direct ? 0 : 1));
+  direct = std::min(direct, size);
+  if (direct) advance(direct);
+  parse({staging_, size - direct});
+  return size;
+}
+
+void Reader::parse(std::span<const std::byte> bytes) {
+  while (!bytes.empty()) {
+    const std::span<std::byte> into =
+        current_ ? current_->wanted.first(std::min(current_->wanted.size(), fragment_left_))
+                 : bytes_of(fragment_).subspan(header_bytes_);
+    const size_t size = std::min(into.size(), bytes.size());
+    std::memcpy(into.data(), bytes.data(), size);
+    bytes = bytes.subspan(size);
+    if (current_) {
+      advance(size);
+    } else if ((header_bytes_ += size) == sizeof fragment_) {
+      header_bytes_ = 0;
+      begin_fragment();
+    }
+  }
+}
+
+void Reader::begin_fragment() {
+  require(fragment_.size <= kLargestFragment, "a fragment is larger than 512 KiB");
+  auto paused = paused_.extract(fragment_.message);
+  if (!fragment_.size) return;
+  require(paused_.size() < kMostOpenMessages, "more than 16,384 messages are unfinished");
+  current_ = paused ? std::move(paused.mapped()) : std::make_unique<Assembly>();
+  fragment_left_ = fragment_.size;
+}
+
+void Reader::advance(size_t size) {
+  fragment_left_ -= size;
+  current_->wanted = current_->wanted.subspan(size);
+  while (current_->wanted.empty()) {
+    if (next_piece(*current_)) continue;
+    require(!fragment_left_, "a fragment is longer than its message");
+    finished_.push_back(std::move(current_));
+    return;
+  }
+  if (!fragment_left_) paused_[fragment_.message] = std::move(current_);
+}
+
+bool Reader::next_piece(Assembly& assembly) {
+  using enum Assembly::Piece;
+  Message& message = *assembly.message;
+  switch (std::exchange(assembly.piece, bytes)) {
+    case header:
+      require(message.header.kind <= Kind::goodbye, "a message is of no known kind");
+      require(message.header.payload_size <= kLargestPayload, "a payload is larger than 1 GiB");
+      require(message.header.tensor_count <= kMostTensors, "a message has over 2^24 tensors");
+      message.payload.resize(message.header.payload_size);
+      message.cost = kOverhead + message.payload.size();
+      assembly.wanted = std::as_writable_bytes(std::span(message.payload));
+      return true;
+    case tensor_header:
+      begin_tensor(assembly);
+      return true;
+    case bytes:
+      assembly.piece = tensor_header;
+      assembly.wanted = bytes_of(assembly.tensor);
+      return message.tensors.size() < message.header.tensor_count;
+  }
+  return false;
+}
+
+void Reader::begin_tensor(Assembly& assembly) {
+  const TensorHeader& header = assembly.tensor;
+  Message& message = *assembly.message;
+  require(header.size <= kLargestTensor, "a tensor is larger than 1 TiB");
+  require(header.carrier <= carriers_.size(), "a tensor names no known carrier");
+  message.cost += kOverhead + header.size;
+  if (!header.carrier) {
+    require(header.device.type == Device::kCpu, "a tensor sent as bytes is not on the CPU");
+    assembly.wanted = message.tensors.emplace_back(pool_.allocate(header.size)).bytes();
+    return;
+  }
+  if (!assembly.carried) assembly.carried = std::make_shared<Carried>();
+  ++assembly.carried->expected;
+  const size_t index = message.tensors.size();
+  message.tensors.emplace_back();
+  carriers_[header.carrier - 1]->receive(
+      header.ticket, header.size, header.device,
+      [this, index, carried = assembly.carried](Buffer buffer) {
+        std::unique_lock lock(carried->mutex);
+        carried->arrived.emplace_back(index, std::move(buffer));
+        const bool late = carried->awaited && carried->arrived.size() == carried->expected;
+        lock.unlock();
+        if (late) late_arrival_();
+      });
+}
+
+MessagePtr Reader::pop() {
+  if (finished_.empty()) return nullptr;
+  Assembly& assembly = *finished_.front();
+  if (Carried* carried = assembly.carried.get()) {
+    std::lock_guard lock(carried->mutex);
+    carried->awaited = true;
+    if (carried->arrived.size() < carried->expected) return nullptr;
+    for (auto& [index, buffer] : carried->arrived) {
+      assembly.message->tensors[index] = std::move(buffer);
+    }
+  }
+  MessagePtr message = std::move(assembly.message);
+  finished_.pop_front();
+  return message;
+}
+
+void Reader::drop_unfinished() {
+  current_ = nullptr;
+  paused_.clear();
+  finished_.clear();
+}
+
+}  // namespace stagewire

@@ -1,0 +1,57 @@
+// Puts messages together from a channel's fragments, checking every length against its limit.
+// Large pieces are read straight into the buffers that become the receiver's tensors.
+#pragma once
+
+#include <deque>
+#include <functional>
+#include <mutex>
+#include <unordered_map>
+
+#include "channel/channel.h"
+#include "core/message.h"
+#include "memory/private_pool.h"
+
+namespace stagewire {
+
+// Used by one thread at a time. Only carriers may complete tensors from other threads.
+class Reader {
+ public:
+  // `late_arrival` is called when a carrier completes a message after it was read; the caller
+  // then has pop() called again.
+  Reader(Channel& channel, std::span<const std::unique_ptr<Carrier>> carriers, PrivatePool& pool,
+         std::function<void()> late_arrival);
+  ~Reader();
+
+  // Reads once, without waiting. Returns the number of bytes that came.
+  size_t read();
+  // The next whole message, in the order in which their last fragments came, or null.
+  MessagePtr pop();
+  // Whether the rest of some message is on its way.
+  bool midway() const { return current_ || !paused_.empty(); }
+  void drop_unfinished();
+
+ private:
+  struct Assembly;
+  struct Carried;
+
+  void parse(std::span<const std::byte> bytes);
+  void begin_fragment();
+  void advance(size_t size);
+  bool next_piece(Assembly& assembly);
+  void begin_tensor(Assembly& assembly);
+
+  Channel& channel_;
+  const std::span<const std::unique_ptr<Carrier>> carriers_;
+  PrivatePool& pool_;
+  const std::function<void()> late_arrival_;
+
+  FragmentHeader fragment_{};
+  size_t header_bytes_ = 0;  // of `fragment_`, while between fragments
+  size_t fragment_left_ = 0;
+  std::unique_ptr<Assembly> current_;  // set exactly while fragment_left_ > 0
+  std::unordered_map<uint32_t, std::unique_ptr<Assembly>> paused_;
+  std::deque<std::unique_ptr<Assembly>> finished_;
+  std::byte staging_[32 << 10];
+};
+
+}  // namespace stagewire

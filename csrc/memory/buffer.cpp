@@ -1,0 +1,49 @@
+#include "memory/buffer.h"
+
+#include <cstdlib>
+#include <cstring>
+
+#include "memory/bulk_copy.h"
+
+namespace stagewire {
+namespace {
+
+// A constant kRun turns the copy of one element into a single move.
+template <size_t kRun>
+std::byte* pack_row(std::byte* out, const std::byte* in, Source::Axis axis, size_t run = kRun) {
+  for (int64_t i = 0; i < axis.count; ++i, in += axis.step, out += run) {
+    std::memcpy(out, in, kRun ? kRun : run);
+  }
+  return out;
+}
+
+std::byte* pack(std::byte* out, const std::byte* in, std::span<const Source::Axis> grid,
+                size_t run) {
+  const Source::Axis axis = grid.front();
+  if (grid.size() > 1) {
+    for (int64_t i = 0; i < axis.count; ++i) {
+      out = pack(out, in + i * axis.step, grid.subspan(1), run);
+    }
+    return out;
+  }
+  if (run == 1) return pack_row<1>(out, in, axis);
+  if (run == 2) return pack_row<2>(out, in, axis);
+  if (run == 4) return pack_row<4>(out, in, axis);
+  if (run == 8) return pack_row<8>(out, in, axis);
+  return pack_row<0>(out, in, axis, run);
+}
+
+}  // namespace
+
+void Source::copy_to(std::byte* out) const {
+  if (grid.empty()) return bulk_copy(out, data, size);
+  size_t run = size;
+  for (const Axis& axis : grid) run /= size_t(axis.count);
+  pack(out, data, grid, run);
+}
+
+void Buffer::Release::operator()(std::byte* data) const noexcept {
+  lender ? lender->take_back(data, size) : std::free(data);
+}
+
+}  // namespace stagewire

@@ -1,0 +1,155 @@
+#include "python/arrays.h"
+
+#include <algorithm>
+
+namespace stagewire::python {
+namespace {
+
+namespace nb = nanobind;
+using nb::dlpack::dtype_code;
+
+// The parts of DLPack 1.x that nanobind does not declare, as its specification lays them out.
+struct ManagedTensor {
+  uint32_t major, minor;
+  void* context;
+  void (*deleter)(ManagedTensor*);
+  uint64_t flags;
+  DlTensor tensor;
+};
+
+struct ExchangeTable {
+  uint32_t major, minor;
+  const ExchangeTable* older;
+  void* allocate;
+  void* managed_from_object;
+  int (*managed_to_object)(ManagedTensor*, PyObject**);
+  int (*view_of_object)(PyObject*, DlTensor*);
+  int (*current_stream)(int32_t device_type, int32_t device_index, void** stream);
+};
+
+// References that are kept for the life of the process, so no destructor outlives the interpreter.
+struct Torch {
+  explicit Torch(nb::handle module)
+      : tensor_type(nb::object(module.attr("Tensor")).release()),
+        int8(nb::object(module.attr("int8")).release()),
+        uint8(nb::object(module.attr("uint8")).release()),
+        table(static_cast<const ExchangeTable*>(
+            PyCapsule_GetPointer(nb::object(tensor_type.attr("__dlpack_c_exchange_api__")).ptr(),
+                                 "dlpack_exchange_api"))) {
+    if (!table) throw nb::python_error();
+    while (table && table->major != 1) table = table->older;
+    if (!table) throw nb::import_error("this torch does not speak DLPack 1; upgrade Stagewire");
+  }
+
+  static nb::handle name(const char* text) { return PyUnicode_InternFromString(text); }
+
+  nb::handle tensor_type, int8, uint8;
+  const ExchangeTable* table;
+  nb::handle is_neg = name("is_neg"), is_conj = name("is_conj"), dtype = name("dtype"),
+             requires_grad = name("requires_grad"), attributes = name("__dict__");
+};
+
+std::optional<Torch> torch;
+nb::handle ndarray_type;
+
+// Finds out which library's type this is, without importing anything.
+void recognise(nb::handle type) {
+  const std::string_view name = reinterpret_cast<PyTypeObject*>(type.ptr())->tp_name;
+  if (!ndarray_type && name == "numpy.ndarray") ndarray_type = type.inc_ref();
+  if (!torch && name == "Tensor") {
+    if (nb::handle module = PyDict_GetItemString(PyImport_GetModuleDict(), "torch")) {
+      torch = Torch(module);
+    }
+  }
+}
+
+bool ask(nb::handle tensor, nb::handle method) { return tensor.attr(method)().is(Py_True); }
+
+std::optional<Source> export_tensor(nb::handle tensor, std::string& records) {
+  // DLPack silently drops the negative and conjugate bits, and calls sub-byte integers 8 bits wide.
+  const nb::object attributes = tensor.attr(torch->attributes);
+  if (nb::len(attributes) || ask(tensor, torch->is_neg)) return std::nullopt;
+  DlTensor view;
+  if (torch->table->view_of_object(tensor.ptr(), &view)) {
+    PyErr_Clear();
+    return std::nullopt;
+  }
+  const auto code = dtype_code(view.dtype.code);
+  if (code == dtype_code::Complex && ask(tensor, torch->is_conj)) return std::nullopt;
+  if (code <= dtype_code::UInt && view.dtype.bits <= 8) {
+    const nb::object dtype = tensor.attr(torch->dtype);
+    if (!dtype.is(torch->int8) && !dtype.is(torch->uint8)) return std::nullopt;
+  }
+  const bool has_bytes = view.data || std::count(view.shape, view.shape + view.ndim, 0);
+  if (view.device.device_type != Device::kCpu || !has_bytes ||
+      size_t(view.ndim) > Layout::kMostDimensions) {
+    return std::nullopt;
+  }
+  const bool requires_grad = nb::object(tensor.attr(torch->requires_grad)).is(Py_True);
+  return Layout::describe(view, Library::torch, requires_grad, records);
+}
+
+std::optional<Source> export_ndarray(nb::handle object, std::string& records) {
+  nb::ndarray<nb::ro> array;
+  if (!nb::try_cast(object, array, false)) return std::nullopt;
+  const DlTensor view{array.data_handle(),
+                      {Device::kCpu, 0},
+                      int32_t(array.ndim()),
+                      array.dtype(),
+                      const_cast<int64_t*>(array.shape_ptr()),
+                      const_cast<int64_t*>(array.stride_ptr()),
+                      array.byte_offset()};
+  return Layout::describe(view, Library::numpy, false, records);
+}
+
+nb::object import_tensor(const Layout& layout, Buffer buffer) {
+  if (!torch) torch = Torch(nb::module_::import_("torch"));
+  struct Owner : ManagedTensor {
+    Buffer buffer;
+  };
+  // torch copies the shape and the strides before it returns.
+  const DlTensor view{buffer.data(),
+                      {buffer.device.type, buffer.device.index},
+                      layout.head.ndim,
+                      layout.head.dtype,
+                      const_cast<int64_t*>(layout.shape),
+                      const_cast<int64_t*>(layout.strides),
+                      0};
+  const auto deleter = [](ManagedTensor* self) { delete static_cast<Owner*>(self); };
+  auto* owner = new Owner{{1, 0, nullptr, deleter, 0, view}, std::move(buffer)};
+  PyObject* made;
+  if (torch->table->managed_to_object(owner, &made)) throw nb::python_error();
+  nb::object tensor = nb::steal(made);
+  if (layout.head.requires_grad) tensor.attr(torch->requires_grad) = true;
+  return tensor;
+}
+
+nb::object import_ndarray(const Layout& layout, Buffer buffer) {
+  std::byte* data = buffer.data();
+  const nb::capsule owner(new Buffer(std::move(buffer)),
+                          [](void* self) noexcept { delete static_cast<Buffer*>(self); });
+  return nb::ndarray<nb::numpy>(data, layout.head.ndim,
+                                reinterpret_cast<const size_t*>(layout.shape), owner,
+                                layout.strides, layout.head.dtype)
+      .cast(nb::rv_policy::reference);
+}
+
+}  // namespace
+
+bool is_array(nb::handle object) {
+  const nb::handle type = object.type();
+  if (!torch || !ndarray_type) recognise(type);
+  return type.is(ndarray_type) || (torch && type.is(torch->tensor_type));
+}
+
+std::optional<Source> export_array(nb::handle object, std::string& records) {
+  return object.type().is(ndarray_type) ? export_ndarray(object, records)
+                                        : export_tensor(object, records);
+}
+
+nb::object import_array(const Layout& layout, Buffer buffer) {
+  return layout.head.library == Library::torch ? import_tensor(layout, std::move(buffer))
+                                               : import_ndarray(layout, std::move(buffer));
+}
+
+}  // namespace stagewire::python

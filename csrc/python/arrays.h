@@ -1,0 +1,22 @@
+// torch tensors and NumPy arrays in and out of the transport, without copies and without linking
+// to either library. Neither is imported until one of its arrays arrives.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include <optional>
+
+#include "python/layout.h"
+
+namespace stagewire::python {
+
+// Returns nothing unless `object` is a plain array, fully described by its layout and its bytes.
+// The Python layer rebuilds every other kind from plain ones.
+std::optional<Source> export_array(nanobind::handle object, std::string& records);
+
+// Whether export_array() could take `object`, going by its type alone.
+bool is_array(nanobind::handle object);
+
+nanobind::object import_array(const Layout& layout, Buffer buffer);
+
+}  // namespace stagewire::python

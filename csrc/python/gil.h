@@ -1,0 +1,64 @@
+// Waiting on behalf of a Python thread.
+#pragma once
+
+#include <cxxabi.h>
+#include <nanobind/nanobind.h>
+#include <unistd.h>
+
+#include <utility>
+
+#include "core/patience.h"
+
+namespace stagewire::python {
+
+namespace nb = nanobind;
+
+// Gives up the interpreter's lock only once there is a real delay: taking it back from a busy
+// thread costs milliseconds, far more than sending a small message does.
+class PythonPatience final : public Patience {
+ public:
+  PythonPatience() = default;
+  // Anything over a century, infinity included, is no deadline.
+  explicit PythonPatience(double seconds)
+      : Patience(seconds < 3e9 ? now() + Duration(int64_t(std::max(seconds, 0.0) * 1e9)) : kNever) {
+  }
+  ~PythonPatience() override { resume(); }
+
+  void before_delay() override {
+    if (!released_) released_ = PyEval_SaveThread();
+  }
+
+  void check_interrupt() override {
+    if (!handles_signals()) return;
+    resume();
+    if (PyErr_CheckSignals() < 0) throw nb::python_error();
+    before_delay();
+  }
+
+  // The kernel may give a signal to another thread, and then it does not end our sleep.
+  Time end_of_slice() const override {
+    return handles_signals() ? std::min(deadline, now() + 100ms) : deadline;
+  }
+
+  // Takes the interpreter's lock back, if it was given up.
+  void resume() {
+    if (!released_) return;
+    try {
+      PyEval_RestoreThread(std::exchange(released_, nullptr));
+    } catch (abi::__forced_unwind&) {
+      // The interpreter has gone, and is ending this daemon thread. Unwinding further would run
+      // destructors that touch it, so the thread rests here until the process exits.
+      for (;;) pause();
+    }
+  }
+
+ private:
+  static bool handles_signals() {
+    static thread_local const bool is_main = gettid() == getpid();
+    return is_main;
+  }
+
+  PyThreadState* released_ = nullptr;
+};
+
+}  // namespace stagewire::python

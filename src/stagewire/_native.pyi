@@ -1,0 +1,120 @@
+"""The C++ transport. Timeouts are in seconds, and `math.inf` is none."""
+
+from collections.abc import Sequence
+from typing import Any, final
+
+# What a worker thread is asked to do: the values of `Parcel.type`.
+REQUEST: int
+SETTLED: int
+NOTICE: int
+STRAY: int
+LOST: int
+
+class Handle:
+    """Base class of objects that a packet sets aside instead of encoding."""
+
+    __slots__ = ()
+
+@final
+class Packet:
+    """A value, encoded for sending. It refers to its arrays' memory; sending captures them."""
+
+    until_sent: list[Any]  # kept by the packet, and emptied once it is sent
+
+    def __init__(self) -> None: ...
+    @property
+    def arrays(self) -> list[Any]: ...
+    @property
+    def handles(self) -> list[Any]: ...
+    def attach(self, value: object, /) -> int | None:
+        """Set a plain array or a handle aside and number it; handles count down from -1."""
+    def set_pickle(self, pickle: bytes, /) -> None: ...
+    def set_note(self, note: object, /) -> None:
+        """Add a plain value that the receiver can read without loading the rest."""
+
+def pack_plain(value: object, /) -> Packet | None:
+    """Encode arrays, handles, scalars, short strings and tuples of them; None for other values."""
+
+@final
+class Parcel:
+    """A received message, or a task for a worker thread."""
+
+    @property
+    def type(self) -> int: ...
+    @property
+    def id(self) -> int: ...
+    @property
+    def link_key(self) -> int: ...
+    @property
+    def failed(self) -> bool: ...
+    @property
+    def note(self) -> Any: ...
+    @property
+    def arrays(self) -> list[Any]:
+        """An item that is replaced in this list is replaced in the value."""
+    def take_pickle(self) -> bytes | None:
+        """The pickle, once; None if the value is plain."""
+    def plain(self, handles: Sequence[object], /) -> Any: ...
+    def reply(self, packet: Packet, failed: bool, /) -> None: ...
+
+@final
+class Link:
+    """The connection to one peer. Once it has failed, operations raise that failure."""
+
+    @property
+    def key(self) -> int: ...
+    def call(self, id: int, packet: Packet, timeout: float, /) -> Parcel: ...
+    def start(self, id: int, packet: Packet, timeout: float, announce: bool, /) -> None:
+        """Send a request. With `announce`, its end is a SETTLED task unless someone waits."""
+    def collect(self, id: int, timeout: float, /) -> Parcel | None:
+        """Wait for a started call and end it. None if it was ended already.
+
+        The call stays in flight if this wait, rather than the call itself, times out.
+        """
+    def settled(self, id: int, /) -> bool: ...
+    def forget(self, id: int, /) -> None:
+        """Nobody will collect the call. If its reply has handles, that becomes a STRAY task."""
+    def notify(self, packet: Packet, /) -> None:
+        """Send a NOTICE task, without waiting for a slow peer."""
+    def put(self, tag: int, packet: Packet, timeout: float, /) -> None: ...
+    def get(self, tag: int, timeout: float, /) -> Parcel: ...
+    def failure(self) -> Exception | None: ...
+    def counts(self) -> dict[str, int]: ...
+
+@final
+class SharedMemory:
+    """One direction of a same-host link. `Endpoint.add_shared_link` uses it up."""
+
+    @staticmethod
+    def create(arena_bytes: int, /) -> SharedMemory: ...
+    @staticmethod
+    def attach(memory: int, bell: int, /) -> SharedMemory: ...
+    @property
+    def descriptors(self) -> tuple[int, int]: ...
+
+@final
+class Endpoint:
+    """One participant's links and scheduler. Descriptors that it is given are duplicated."""
+
+    def __init__(self, handlers: int, longest_silence: float) -> None: ...
+    @property
+    def inherited(self) -> bool:
+        """Whether this process is a forked child of the one that made the endpoint."""
+    def add_tcp_link(self, peer: str, socket: int, /) -> Link: ...
+    def add_shared_link(
+        self, peer: str, socket: int, out: SharedMemory, into: SharedMemory, /
+    ) -> Link: ...
+    def next_task(self, expect_more: bool, /) -> Parcel | None:
+        """End this thread's task and wait for another. None: call `retire` and exit."""
+    def claim_spare(self) -> bool:
+        """Whether the caller is to start one more worker thread."""
+    def spare_failed(self) -> None: ...
+    def retire(self) -> None: ...
+    def disconnect(self, reason: str, /) -> None: ...
+    def stop(self) -> None: ...
+
+def begin_blocking() -> None:
+    """Until `end_blocking`, let other tasks run in place of this thread's."""
+
+def end_blocking() -> None: ...
+def pool_use() -> dict[str, int]: ...

@@ -1,0 +1,206 @@
+"""References to values that live on one worker and may be used from any."""
+
+import math
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
+
+from stagewire._native import Handle
+from stagewire.errors import CallTimeoutError, ClosedError, PeerDiedError, StagewireError
+from stagewire.rpc import current
+from stagewire.rpc.calls import Call, Request
+from stagewire.rpc.constants import UNSET_RPC_TIMEOUT
+from stagewire.rpc.directory import WorkerInfo, info_of
+from stagewire.rpc.failures import clone
+from stagewire.rpc.futures import Future
+from stagewire.rpc.ledger import LoanId, RefId
+from stagewire.rpc.references import References, Slot
+from stagewire.transport.group import Member, Peer
+
+if TYPE_CHECKING:
+    from stagewire.rpc.runtime import Runtime
+
+T = TypeVar("T")
+
+
+class RRef(Handle, Generic[T]):
+    """`RRef(value)` makes this worker the owner. The value lives while any worker holds an RRef."""
+
+    _runtime: "Runtime"
+    _id: RefId
+    _owner: Member
+    _peer: Peer | None = None  # the link to the owner; None if that had already gone
+    # The owner's copies have the slot, and all others a loan.
+    _slot: Slot | None = None
+    _loan: LoanId | None = None
+    # On the worker that called `remote`: that call until it has ended, and then its failure.
+    _creation: Call | None = None
+    _creation_failure: StagewireError | None = None
+
+    def __init__(self, value: T, type_hint: object = None) -> None:
+        runtime = self._runtime = current.runtime()
+        self._id, self._owner = runtime.references.new_own_id(), runtime.group.me
+        self._peer = runtime.references.peer_of(self._owner)
+        self._slot = Future()
+        self._slot.set_result(value)
+
+    @classmethod
+    def _from_loan(
+        cls, runtime: "Runtime", owner: Member, peer: Peer | None, ref: RefId, loan: LoanId
+    ) -> Self:
+        self = cls.__new__(cls)
+        self._runtime, self._id, self._owner, self._peer = runtime, ref, owner, peer
+        self._slot = runtime.references.hold(owner, ref, loan)
+        if self._slot is None:
+            self._loan = loan
+        return self
+
+    def __del__(self) -> None:
+        try:
+            if self._creation:
+                self._creation.peer.link.forget(self._creation.id)
+            if self._loan:
+                self._runtime.references.drop(self._owner, self._peer, self._id, self._loan)
+        except ClosedError:  # a forked child's copy is not a loan of its own
+            pass
+
+    def owner(self) -> WorkerInfo:
+        return info_of(self._owner)
+
+    def owner_name(self) -> str:
+        return self._owner.name
+
+    def is_owner(self) -> bool:
+        return self._slot is not None
+
+    def confirmed_by_owner(self) -> bool:
+        """Whether the owner has answered the `remote` call that made this RRef."""
+        if self._slot is not None:
+            return True
+        try:
+            self._check_creation()
+        except StagewireError:
+            return False
+        return self._creation is None
+
+    def local_value(self) -> T:
+        """On the owner, the value itself."""
+        if self._slot is None:
+            raise StagewireError(
+                f"local_value() works only on the owner, {self._owner}; use to_here() for a copy"
+            )
+        return self.to_here(0)
+
+    def to_here(self, timeout: float = UNSET_RPC_TIMEOUT) -> T:
+        """A copy of the value, once it has been made. On the owner, the value itself."""
+        calls = self._runtime.calls
+        value: T
+        if self._slot is not None:
+            if not self._slot.done():
+                self._await_slot(self._slot, calls.limit(timeout))
+            value = self._slot.value()
+        elif self._creation is None:
+            value = calls.call(self._link(), self._request(None), timeout)
+        else:
+            # The fetch follows the creation at once, but the creation's own timeout still holds.
+            fetch = calls.start(self._link(), self._request(None), timeout, None)
+            try:
+                self._await_creation(fetch.timeout)
+                reply = calls.collect(fetch)
+            except BaseException:
+                fetch.peer.link.forget(fetch.id)
+                raise
+            assert reply
+            value = calls.result(reply)
+        return value
+
+    def rpc_sync(self, timeout: float = UNSET_RPC_TIMEOUT) -> Any:
+        """A proxy whose methods run on the value, at its owner, and return their results."""
+        return _Proxy(self._call_sync, timeout)
+
+    def rpc_async(self, timeout: float = UNSET_RPC_TIMEOUT) -> Any:
+        """Like `rpc_sync`, but each method returns a future."""
+        return _Proxy(self._call_async, timeout)
+
+    def remote(self, timeout: float = UNSET_RPC_TIMEOUT) -> Any:
+        """Like `rpc_sync`, but each method returns an RRef to its result."""
+        return _Proxy(self._call_remote, timeout)
+
+    def __repr__(self) -> str:
+        return f"RRef({self._id[0] % 65536:04x}:{self._id[1]}, owned by {self._owner})"
+
+    def __copy__(self) -> Self:
+        return self
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+    def __reduce__(self) -> Any:
+        raise StagewireError("an RRef can be pickled only as part of an RPC's arguments or result")
+
+    def _lend(self, references: References) -> tuple[RefId, Member, Slot | None]:
+        if references is not self._runtime.references:
+            raise ClosedError("this RRef belongs to a group that has been shut down")
+        self._check_creation()
+        return self._id, self._owner, self._slot
+
+    def _link(self) -> Peer:
+        self._check_creation()
+        if self._peer is None:
+            raise PeerDiedError(f"the owner of this RRef, {self._owner}, has gone")
+        return self._peer
+
+    def _request(self, method: str | None, args: Any = (), kwargs: Any = None) -> Request:
+        return (self._id, method), args, tuple(kwargs.items()) if kwargs else ()
+
+    def _call_sync(self, method: str, args: Any, kwargs: Any, timeout: float) -> Any:
+        return self._runtime.calls.call(self._link(), self._request(method, args, kwargs), timeout)
+
+    def _call_async(self, method: str, args: Any, kwargs: Any, timeout: float) -> Any:
+        request = self._request(method, args, kwargs)
+        return self._runtime.calls.call_async(self._link(), request, timeout, keep_alive=self)
+
+    def _call_remote(self, method: str, args: Any, kwargs: Any, timeout: float) -> Any:
+        # The caller may drop both RRefs at once, so the request takes a loan of its own.
+        request = ((self, method), *self._request(method, args, kwargs)[1:])
+        return self._runtime.remote(self._link(), request, timeout)
+
+    def _check_creation(self) -> None:
+        if (call := self._creation) and call.peer.link.settled(call.id):
+            self._await_creation(math.inf)
+        if self._creation_failure:
+            raise clone(self._creation_failure)
+
+    def _await_creation(self, timeout: float) -> None:
+        if (call := self._creation) is None:
+            return
+        try:
+            self._runtime.calls.collect(call, timeout)
+        except StagewireError as error:
+            if call.peer.link.settled(call.id):  # else only this wait has timed out
+                self._creation, self._creation_failure = None, clone(error)
+            raise
+        self._creation = None
+
+    def _await_slot(self, slot: Slot, timeout: float) -> None:
+        self._await_creation(timeout)
+        self._check_creation()
+        if not slot.block(timeout):
+            raise CallTimeoutError(f"the RRef's value was not made within {timeout:g} s")
+
+
+class _Proxy:
+    """Every attribute is a remote method, even those that any object has, such as `__str__`."""
+
+    __slots__ = ("how",)
+
+    def __init__(self, call: Callable[[str, Any, Any, float], Any], timeout: float) -> None:
+        self.how = call, timeout
+
+    def __getattribute__(self, method: str) -> Any:
+        if method == "__class__":
+            return _Proxy
+        call, timeout = _how(self)
+        return lambda *args, **kwargs: call(method, args, kwargs, timeout)
+
+
+_how = vars(_Proxy)["how"].__get__

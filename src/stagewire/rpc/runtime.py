@@ -1,0 +1,145 @@
+"""One worker of an RPC group: its parts, how its tasks reach them, and how it ends."""
+
+import time
+from collections.abc import Iterable
+from contextvars import Context
+from typing import Any
+
+from stagewire._native import LOST, NOTICE, REQUEST, SETTLED, Parcel, pool_use
+from stagewire.errors import PeerError
+from stagewire.rpc.calls import Calls, Request
+from stagewire.rpc.collectives import FINISHED, Gatherer, await_quiet, wait_until
+from stagewire.rpc.directory import Destination, find_peer
+from stagewire.rpc.envelopes import Envelopes
+from stagewire.rpc.ledger import first_loan
+from stagewire.rpc.options import TensorPipeRpcBackendOptions, seconds
+from stagewire.rpc.references import Loan, References
+from stagewire.rpc.rref import RRef
+from stagewire.rpc.server import Server, reset_thread_state
+from stagewire.transport.codec import unpack
+from stagewire.transport.group import Group, Member, Peer
+from stagewire.transport.joining import join
+from stagewire.transport.plan import Plan
+
+
+class Runtime:
+    def __init__(self, name: str, plan: Plan, options: TensorPipeRpcBackendOptions) -> None:
+        """Join the group. Requests wait until `serve` is called."""
+        self.options = options
+        self._open_group = plan.world_size is None
+        self.group = group = Group(
+            name, plan.rank, options.num_worker_threads, seconds(options.peer_timeout)
+        )
+        self.references = References(group)
+        self.envelopes = Envelopes(self.references, self._borrow)
+        self.calls = Calls(self.envelopes, options.rpc_timeout)
+        self.gatherer = Gatherer(self.envelopes)
+        self._server = Server(group.me, self.references, self.envelopes)
+        group.on_close += self.references.clear, self._server.stop, self.calls.settle_all
+        join(group, plan, seconds(options.init_timeout), include_self=True)
+
+    def serve(self) -> None:
+        self.group.serve(self._run)
+
+    def remote(self, owner: Peer, request: Request, timeout: float) -> RRef[Any]:
+        ref = self.references.new_id(owner)
+        try:
+            creation, failure = self.calls.start(owner, request, timeout, ref), None
+        except PeerError as error:
+            creation, failure = None, error.with_traceback(None)
+        except BaseException:
+            self.references.abandon(owner, ref)
+            raise
+        rref: RRef[Any] = RRef._from_loan(self, owner.member, owner, ref, first_loan(ref))
+        rref._creation, rref._creation_failure = creation, failure
+        return rref
+
+    def participants(self, names: Iterable[Destination] | None) -> list[Peer]:
+        if names is None:
+            return [peer for peer in self.group.peers() if peer.alive or not self._open_group]
+        peers = list(dict.fromkeys(find_peer(self.group, name) for name in names))
+        if all(peer.member != self.group.me for peer in peers):
+            raise ValueError(f"{self.group.me} must be among the workers that it names")
+        return peers
+
+    def stats(self) -> dict[str, Any]:
+        peers = {}
+        for peer in self.group.peers():
+            counts = peer.link.counts()
+            del counts["lending_received"]
+            how = {"channel": peer.channel, "fallback_reason": peer.reason, "alive": peer.alive}
+            peers[peer.member.name] = how | counts
+        return {"peers": peers, "pool": pool_use(), "rrefs": self.references.counts()}
+
+    def shutdown(self, graceful: bool, timeout: float) -> None:
+        deadline = time.monotonic() + seconds(timeout)
+        reason, missing = "it shut down without waiting for the others", []
+        try:
+            if graceful:
+                missing = self._leave(deadline) if self._open_group else self._finish(deadline)
+                reason = FINISHED
+        finally:
+            self.group.close(reason)
+        if missing:
+            raise type(missing[0])(f"shut down without all workers: {'; '.join(map(str, missing))}")
+
+    def _finish(self, deadline: float) -> list[PeerError]:
+        others = [peer for peer in self.group.peers() if peer.member != self.group.me]
+        return await_quiet(others, lambda: self._settle(deadline), deadline)
+
+    def _leave(self, deadline: float) -> list[PeerError]:
+        """Answer the calls that have come so far, if they end in the time that a call may take."""
+        owed = [(peer, peer.link.counts()["calls_received"]) for peer in self.group.peers()]
+        give_up = time.monotonic() + self.calls.default_timeout
+
+        def answered() -> bool:
+            return time.monotonic() > give_up or all(
+                not peer.alive or peer.link.counts()["calls_answered"] >= count
+                for peer, count in owed
+            )
+
+        wait_until(answered, deadline, "this worker's handlers")
+        self._settle(deadline)
+        return []
+
+    def _settle(self, deadline: float) -> int:
+        """Wait until this worker has no call in flight. Returns how many it has made."""
+
+        def total(name: str) -> int:
+            return sum(peer.link.counts()[name] for peer in self.group.peers())
+
+        while True:
+            made = total("calls_sent")
+            wait_until(
+                lambda: not total("calls_pending") and not self.calls.busy(),
+                deadline,
+                "this worker's own calls",
+            )
+            if made == total("calls_sent"):
+                return made
+
+    def _borrow(self, loan: Loan) -> RRef[Any]:
+        ref, loan_id, name, rank, owner_id = loan
+        peer = self.group.by_id.get(owner_id)
+        owner = peer.member if peer else Member(name, rank, owner_id)
+        return RRef._from_loan(self, owner, peer or self.references.peer_of(owner), ref, loan_id)
+
+    def _run(self, task: Parcel) -> None:
+        kind, group = task.type, self.group
+        if kind == SETTLED:
+            self.calls.settle(task.id)
+            return reset_thread_state()
+        peer = group.by_link.get(task.link_key) or group.look_again(group.by_link, task.link_key)
+        if kind == REQUEST:
+            Context().run(self._server.serve, task, peer)
+            return reset_thread_state()
+        if peer is None or group.closed:
+            return None
+        if kind == NOTICE:
+            self.references.on_notice(peer, unpack(task))
+        elif kind == LOST:
+            self.references.on_lost(peer)
+            group.drop(peer, replaceable=self._open_group)
+        else:  # a stray reply, whose RRefs are given back as they are dropped here
+            self.envelopes.take_loans(task.note)
+        return None

@@ -1,0 +1,90 @@
+"""Turns values into packets, and parcels back into values.
+
+Plain values are encoded natively. All others are pickled, with their arrays left out of the
+pickle, so that array memory is copied only by the channel.
+"""
+
+import io
+import pickle
+import sys
+from collections.abc import Callable, Sequence
+from types import FunctionType
+from typing import Any
+
+import cloudpickle
+
+from stagewire._native import Packet, Parcel, pack_plain
+from stagewire.transport.names import find, name_of
+
+_SCRIPT_MODULES = ("__main__", "__mp_main__")
+
+
+class _Chunks(list[bytes]):
+    """A file that keeps what is written without copying it."""
+
+    write = list.append
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Sends by value only what cannot be found by name: lambdas and local definitions."""
+
+    def reducer_override(self, value: Any) -> Any:
+        is_code = isinstance(value, FunctionType | type)
+        if is_code and value.__module__ in _SCRIPT_MODULES and (name := name_of(value)):
+            return find, (name,)
+        return super().reducer_override(value)
+
+
+class _PacketPickler(_Pickler):
+    """Also rebuilds unusual arrays from plain ones, which `persistent_id` sets aside."""
+
+    __slots__ = ("persistent_id",)
+
+    def __init__(self, file: _Chunks, packet: Packet) -> None:
+        self.persistent_id = packet.attach
+        super().__init__(file, protocol=5)
+
+    def reducer_override(self, value: Any) -> Any:
+        modules = sys.modules
+        if isinstance(value, getattr(modules.get("torch"), "Tensor", ())):
+            from stagewire.transport.torch_tensors import reduce_tensor
+
+            return reduce_tensor(value)
+        if type(value) is getattr(modules.get("numpy"), "ndarray", None):
+            from stagewire.transport.numpy_arrays import reduce_array
+
+            return reduce_array(value)
+        return super().reducer_override(value)
+
+
+class _PacketUnpickler(pickle.Unpickler):
+    __slots__ = ("persistent_load",)
+    persistent_load: Callable[[Any], Any]
+
+    def __init__(self, data: bytes, attachments: list[Any]) -> None:
+        self.persistent_load = attachments.__getitem__
+        super().__init__(io.BytesIO(data))
+
+
+def pack(value: object) -> Packet:
+    packet = pack_plain(value)
+    if packet is None:
+        packet, chunks = Packet(), _Chunks()
+        _PacketPickler(chunks, packet).dump(value)
+        packet.set_pickle(b"".join(chunks))
+    return packet
+
+
+def unpack(parcel: Parcel, handles: Sequence[object] = ()) -> Any:
+    """The parcel's value. `handles` stand in for the sender's `packet.handles`, in order."""
+    data = parcel.take_pickle()
+    if data is None:
+        return parcel.plain(handles)
+    return _PacketUnpickler(data, [*parcel.arrays, *reversed(handles)]).load()
+
+
+def dumps(value: object) -> bytes:
+    """A self-contained pickle, for a value that may fail to load without spoiling its message."""
+    chunks = _Chunks()
+    _Pickler(chunks, protocol=5).dump(value)
+    return b"".join(chunks)

@@ -1,0 +1,123 @@
+"""A set of workers, each with a link to every other."""
+
+import atexit
+import secrets
+import sys
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from stagewire._native import Endpoint, Link, Parcel
+from stagewire.transport.channels import Choice, link_to_self
+from stagewire.transport.workers import Workers
+
+DEFAULT_PEER_TIMEOUT = 60.0
+DEFAULT_JOIN_TIMEOUT = 1800.0
+_DEPARTED_KEPT = 8
+
+
+@dataclass(frozen=True)
+class Member:
+    name: str
+    rank: int
+    id: int  # differs between a worker and its restarted successor
+
+    def __str__(self) -> str:
+        return f"worker {self.name!r} (rank {self.rank})" if self.name else f"rank {self.rank}"
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Peer:
+    member: Member
+    link: Link
+    channel: str
+    reason: str
+
+    @property
+    def alive(self) -> bool:
+        return self.link.failure() is None
+
+
+class Group:
+    """Owns an endpoint. `joining.join` gives it its peers, and `serve` its threads."""
+
+    def __init__(self, name: str, rank: int, handlers: int, peer_timeout: float) -> None:
+        self.me = Member(name, rank, secrets.randbits(62))
+        self.endpoint = Endpoint(handlers, peer_timeout)
+        # A failed peer stays in these two, to explain its absence, until it is replaced.
+        self.by_rank: dict[int, Peer] = {}
+        self.by_name: dict[str, Peer] = {}
+        self.by_id: dict[int, Peer] = {}
+        self.by_link: dict[int, Peer] = {}
+        self.adding = threading.Lock()  # held while a link exists that `by_link` lacks
+        self.on_close: list[Callable[[], None]] = []
+        self.closed = False
+        self._departed: list[Peer] = []
+        self._workers: Workers | None = None
+        atexit.register(self._at_exit)
+        if util := sys.modules.get("multiprocessing.util"):
+            # multiprocessing's forked children end without running atexit's functions.
+            self._finalizer = util.Finalize(None, self._at_exit, exitpriority=0)
+
+    def add(self, member: Member, choice: Choice) -> Peer:
+        peer = Peer(member, choice.link, choice.channel, choice.reason)
+        for old in self.by_rank.get(member.rank), self.by_name.get(member.name):
+            if old and member.name:
+                self._unlist(old)
+        self.by_link[choice.link.key] = self.by_id[member.id] = peer
+        self.by_rank[member.rank] = self.by_name[member.name] = peer
+        return peer
+
+    def add_self(self) -> None:
+        choice, far_end = link_to_self(self.endpoint, str(self.me))
+        self.by_link[far_end.key] = self.add(self.me, choice)
+
+    def look_again(self, table: dict[int, Peer], key: int) -> Peer | None:
+        """For a peer that has been heard from, or heard of, while it was being added."""
+        with self.adding:
+            return table.get(key)
+
+    def drop(self, peer: Peer, replaceable: bool) -> None:
+        """Forget a failed peer. Its link's descriptors close once nothing else refers to it."""
+        with self.adding:
+            self.by_link.pop(peer.link.key, None)
+            self.by_id.pop(peer.member.id, None)
+            if replaceable:
+                self._departed.append(peer)
+                if len(self._departed) > _DEPARTED_KEPT:
+                    self._unlist(self._departed.pop(0))
+
+    def _unlist(self, peer: Peer) -> None:
+        if self.by_rank.get(peer.member.rank) is peer:
+            del self.by_rank[peer.member.rank], self.by_name[peer.member.name]
+
+    def peers(self) -> list[Peer]:
+        """By rank, with this worker if it has a link to itself, and with those that have failed."""
+        return [peer for _, peer in sorted(self.by_rank.copy().items())]
+
+    def serve(self, run: Callable[[Parcel], None]) -> None:
+        self._workers = Workers(self.endpoint, run)
+
+    def close(self, reason: str = "") -> None:
+        """Tell the peers why, fail whatever is pending, and end the threads."""
+        if self.closed or self.endpoint.inherited:
+            return
+        self.closed = True
+        try:
+            self.endpoint.disconnect(reason.encode(errors="backslashreplace").decode())
+            while self.on_close:
+                self.on_close.pop()()
+        finally:
+            self.endpoint.stop()
+            for table in self.by_rank, self.by_name, self.by_id, self.by_link, self._departed:
+                table.clear()
+        if self._workers is None or self._workers.join(0.2):
+            atexit.unregister(self._at_exit)
+            if finalizer := vars(self).pop("_finalizer", None):
+                finalizer.cancel()
+
+    def _at_exit(self) -> None:
+        self.close("its process ended")
+        if self._workers and not self.endpoint.inherited:
+            self._workers.cancel()
+            self._workers.join(2)

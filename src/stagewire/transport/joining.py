@@ -1,0 +1,284 @@
+"""Forms a group.
+
+Every worker introduces itself to rank 0, which answers with a list of workers to dial. In a fixed
+group that is every lower rank, once all have come; then nobody listens any more. In an open group
+it is everyone present, and all keep listening for those who come later.
+"""
+
+import errno
+import logging
+import resource
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import astuple, dataclass
+
+from stagewire.errors import JoinError, StagewireError
+from stagewire.secret import REMEDY, load_secret
+from stagewire.transport.channels import allowed_channels, negotiate
+from stagewire.transport.group import Group, Member
+from stagewire.transport.handshake import Connection, Credentials
+from stagewire.transport.meeting import meeting_for
+from stagewire.transport.plan import Plan
+from stagewire.transport.sockets import Listener, dial, is_loopback
+
+_log = logging.getLogger("stagewire")
+_REPORT_EVERY = 30.0
+# In an open group, for one worker's introduction: a frozen newcomer must not keep others out.
+_LONGEST_INTRODUCTION = 10.0
+
+
+@dataclass(frozen=True)
+class _Card:
+    """What a worker says about itself."""
+
+    name: str
+    rank: int
+    id: int
+    world_size: int | None
+    host: str | None  # None: wherever rank 0 is
+    port: int
+
+    @property
+    def member(self) -> Member:
+        return Member(self.name, self.rank, self.id)
+
+
+def join(group: Group, plan: Plan, timeout: float, include_self: bool = False) -> None:
+    """Link `group` to its peers. On failure the group is closed."""
+    try:
+        with _explained(group.me):
+            allowed_channels()
+            if include_self:
+                group.add_self()
+            if plan.world_size != 1:
+                _Joining(group, plan, timeout).run()
+    except BaseException as error:
+        group.close(f"it could not join: {error}")
+        raise
+
+
+@contextmanager
+def _explained(me: Member) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if isinstance(error, StagewireError):
+            raise
+        advice = ""
+        if error.errno == errno.EMFILE:
+            limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+            advice = f"; raise `ulimit -n` from {limit}: a link takes up to 5 descriptors"
+        raise JoinError(f"{me} could not join its group: {error}{advice}") from error
+
+
+def _conflict(card: _Card, world_size: int | None, present: list[Member]) -> str:
+    """Why rank 0 cannot admit this worker, or nothing."""
+    if card.world_size != world_size:
+        return f"{card.member} has world_size={card.world_size}, but rank 0 has {world_size}"
+    for other in present:
+        if other.rank == card.rank or (card.name and other.name == card.name):
+            return f"{card.member} cannot join beside {other}: names and ranks must be unique"
+    return ""
+
+
+class _Joining:
+    def __init__(self, group: Group, plan: Plan, timeout: float) -> None:
+        self._group, self._plan, self._timeout = group, plan, timeout
+        self._credentials = Credentials(load_secret(), plan.job)
+        self._meeting = meeting_for(plan, self._credentials)
+        # Sockets refuse an infinite timeout.
+        self._deadline = time.monotonic() + min(timeout, 1e6)
+        self._next_report = time.monotonic() + _REPORT_EVERY
+        self._cards: dict[int, _Card] = {}  # rank 0's, by member id
+
+    def run(self) -> None:
+        with ExitStack() as listening:
+            if self._plan.rank == 0:
+                listener = listening.enter_context(closing(self._meeting.host(self._deadline)))
+                listening.callback(self._meeting.withdraw)
+                self._card = _Card(*astuple(self._group.me), self._plan.world_size, None, 0)
+            else:
+                with closing(self._retry(self._meeting.find)) as connection:
+                    listener = listening.enter_context(closing(self._listen(connection)))
+                    self._introduce(connection)
+            if self._plan.world_size is None:
+                self._stay_open(listener, listening.pop_all())
+            elif self._plan.rank == 0:
+                self._assemble(listener, self._plan.world_size, listening)
+            else:
+                self._await_higher_ranks(listener, self._plan.world_size)
+
+    def _link(self, connection: Connection, member: Member, dialled: bool) -> None:
+        group = self._group
+        try:
+            # Nothing may be served from the link before the group knows whose it is.
+            with group.adding:
+                choice = negotiate(group.endpoint, connection, str(group.me), str(member), dialled)
+                group.add(member, choice)
+        except (ConnectionError, TimeoutError) as error:
+            raise JoinError(f"{group.me} lost {member} while they were linking: {error}") from None
+
+    def _still_waiting(self, what: str) -> None:
+        message = f"{self._group.me} is waiting for {what}"
+        if time.monotonic() >= self._deadline:
+            raise JoinError(f"timed out after {self._timeout:g} s: {message}")
+        if time.monotonic() >= self._next_report:
+            self._next_report += _REPORT_EVERY
+            _log.warning("%s", message)
+
+    # Dialling
+
+    def _retry(self, attempt: Callable[[float], Connection]) -> Connection:
+        pause = 0.002
+        while True:
+            try:
+                return attempt(self._deadline)
+            except OSError as error:
+                if error.errno == errno.EMFILE:
+                    raise
+                self._still_waiting(f"rank 0 ({error})")
+            time.sleep(pause := min(pause * 1.5, 0.1))
+
+    def _listen(self, to_rank_0: Connection) -> Listener:
+        """Listen on the address from which rank 0 was reached: no host name is involved."""
+        host: str | None = to_rank_0.socket.getsockname()[0]
+        interface = host
+        if self._plan.advertise:
+            host = self._plan.advertise
+            interface = host if is_loopback(host) else None
+        elif host and is_loopback(host) and not self._meeting.local:
+            host = interface = None
+        listener = Listener(interface, 0, self._credentials)
+        self._card = _Card(*astuple(self._group.me), self._plan.world_size, host, listener.port)
+        return listener
+
+    def _introduce(self, to_rank_0: Connection) -> None:
+        host_of_rank_0 = to_rank_0.socket.getpeername()[0]
+        to_rank_0.send(astuple(self._card))
+        try:
+            answer = to_rank_0.receive()
+        except TimeoutError:
+            self._still_waiting("the other workers to reach rank 0")
+            raise
+        except ConnectionError:
+            raise JoinError(f"{self._group.me} lost rank 0 before the group had formed") from None
+        if isinstance(answer, str):
+            raise JoinError(answer)
+        first, *others = (_Card(*fields) for fields in answer)
+        self._link(to_rank_0, first.member, dialled=True)
+        for card in others:
+            if card.id in self._group.by_id:
+                continue
+            try:
+                self._visit(card, card.host or host_of_rank_0)
+            except (OSError, JoinError) as error:
+                # In an open group, it may have left since rank 0 answered.
+                gone = isinstance(error, ConnectionError)
+                if self._plan.world_size is None and gone:
+                    continue
+                if getattr(error, "errno", None) == errno.EMFILE:
+                    raise
+                raise JoinError(
+                    f"{self._group.me} cannot reach {card.member}: {error}. If that is the wrong "
+                    "address, set STAGEWIRE_ADVERTISE for that worker"
+                ) from None
+
+    def _visit(self, card: _Card, host: str) -> None:
+        with closing(dial(host, card.port, self._credentials, self._deadline)) as connection:
+            connection.send(astuple(self._card))
+            self._link(connection, card.member, dialled=True)
+
+    # Accepting, in a fixed group
+
+    def _accept(self, listener: Listener, missing: set[int]) -> Connection:
+        while not (
+            connection := listener.accept(
+                min(self._deadline, time.monotonic() + 0.2), self._deadline
+            )
+        ):
+            for peer in self._group.peers():
+                if peer.member.rank and (failure := peer.link.failure()):
+                    raise JoinError(f"the group could not form: {failure}")
+            refused = f"; it refused {listener.refused} of another job or secret: {REMEDY}"
+            self._still_waiting(f"ranks {sorted(missing)}{refused if listener.refused else ''}")
+        return connection
+
+    def _assemble(self, listener: Listener, size: int, listening: ExitStack) -> None:
+        arrived: dict[int, tuple[_Card, Connection]] = {}
+        with ExitStack() as connections:
+            to_tell = []
+            try:
+                while missing := set(range(1, size)) - set(arrived):
+                    connection = connections.enter_context(closing(self._accept(listener, missing)))
+                    to_tell.append(connection)
+                    card = _Card(*connection.receive())
+                    present = [self._group.me, *(card.member for card, _ in arrived.values())]
+                    if conflict := _conflict(card, size, present):
+                        raise JoinError(conflict)
+                    arrived[card.rank] = card, connection
+            except JoinError as error:
+                for connection in to_tell:
+                    with suppress(OSError):
+                        connection.send(str(error))
+                raise
+            listening.close()
+            cards = [astuple(self._card), *(astuple(arrived[rank][0]) for rank in range(1, size))]
+            for rank in range(1, size):
+                card, connection = arrived[rank]
+                connection.send(cards[:rank])
+                self._link(connection, card.member, dialled=False)
+
+    def _await_higher_ranks(self, listener: Listener, size: int) -> None:
+        while missing := set(range(self._plan.rank + 1, size)) - set(self._group.by_rank):
+            with closing(self._accept(listener, missing)) as connection:
+                self._link(connection, _Card(*connection.receive()).member, dialled=False)
+
+    # Accepting, in an open group
+
+    def _stay_open(self, listener: Listener, listening: ExitStack) -> None:
+        def admit_until_closed() -> None:
+            while not self._group.closed:
+                try:
+                    self._admit_next(listener)
+                except (OSError, StagewireError) as error:
+                    if not self._group.closed:
+                        _log.warning("%s could not admit a worker: %s", self._group.me, error)
+                        time.sleep(0.1)
+
+        def stop() -> None:
+            listener.interrupt()
+            thread.join(1)
+            listening.close()
+
+        thread = threading.Thread(target=admit_until_closed, name="stagewire-door", daemon=True)
+        self._group.on_close.append(stop)
+        thread.start()
+
+    def _admit_next(self, listener: Listener) -> None:
+        connection = listener.accept(time.monotonic() + 0.5, 0)
+        if connection is None:
+            self._seek_new_rank_0()
+            return
+        with closing(connection):
+            connection.deadline = time.monotonic() + _LONGEST_INTRODUCTION
+            card = _Card(*connection.receive())
+            if self._plan.rank == 0:
+                present = [peer.member for peer in self._group.peers() if peer.alive]
+                self._cards = {m.id: self._cards[m.id] for m in present if m.id in self._cards}
+                if conflict := _conflict(card, None, present):
+                    connection.send(conflict)
+                    return
+                connection.send([astuple(each) for each in (self._card, *self._cards.values())])
+                self._cards[card.id] = card
+            self._link(connection, card.member, dialled=False)
+
+    def _seek_new_rank_0(self) -> None:
+        """A restarted rank 0 knows nobody, so the others introduce themselves again."""
+        rank_0 = self._group.by_rank.get(0)
+        if self._plan.rank == 0 or (rank_0 and rank_0.alive):
+            return
+        self._deadline = time.monotonic() + _LONGEST_INTRODUCTION
+        with suppress(OSError), closing(self._meeting.find(self._deadline)) as connection:
+            self._introduce(connection)
