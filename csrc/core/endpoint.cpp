@@ -58,11 +58,13 @@ bool Endpoint::wait_for_task(bool expect_more) {
 
 void Endpoint::lead(bool expect_more) {
   Scheduler& scheduler = hub_->scheduler;
-  Spin spin(expect_more ? Spin::kUsual : Duration::zero());
+  Duration budget = Spin::kUsual;
+  for (const HotLink& hot : hot_) budget = std::max(budget, hot.link->worth_spinning());
+  Spin spin(expect_more ? budget : Duration::zero());
   while (!scheduler.has_work()) {
     const Time time = now();
     if (time - last_poll_ > kPollEvery) {
-      cool(time - 2 * Spin::kUsual);
+      cool(time - 2 * budget);
       poll(false);
     }
     bool read = false;

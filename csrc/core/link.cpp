@@ -1,9 +1,5 @@
 #include "core/link.h"
 
-#include <functional>
-
-#include "os/spin.h"
-
 namespace stagewire {
 namespace {
 
@@ -11,6 +7,9 @@ namespace {
 constexpr size_t kMostPerPump = size_t(256) << 10;
 // Looking for expired calls visits them all, so it is done no more often than this.
 constexpr Duration kExpiryGrain = 5ms;
+// For guessing how long the peer takes to copy an answer. Beyond this size, a wake-up is
+// negligible.
+constexpr uint64_t kBytesPerNanosecond = 8, kLongestSpinCopy = uint64_t(8) << 20;
 
 template <class Action>
 struct AtExit {
@@ -117,6 +116,7 @@ void Link::drop_reply(MessagePtr reply) {
 
 void Link::announce(uint64_t id, const Call& call) {
   if (!wake(Waiter::For::reply, id) && call.announce) {
+    ++tasks_;
     hub_->scheduler.submit({Task::Type::settled, shared_from_this(), nullptr, id, call.depth});
   }
 }
@@ -174,11 +174,16 @@ void Link::wait(Lock& lock, Waiter::For what, uint64_t id, Patience& patience, R
     std::erase(waiters_, &waiter);
     Scheduler::end_blocking();
   }};
-  for (;;) {
+  const Time long_from = now() + worth_spinning();
+  for (bool reads = true;;) {
     waiter.reset();
     lock.unlock();
     patience.before_delay();
-    attend(waiter, patience.end_of_slice());
+    if (reads) {
+      reads = attend(waiter, patience.end_of_slice(), long_from);
+    } else {
+      waiter.sleep(false, patience.end_of_slice());
+    }
     if (!waiter.woken()) patience.check_interrupt();
     lock.lock();
     if (ready()) return;
@@ -190,17 +195,28 @@ void Link::wait(Lock& lock, Waiter::For what, uint64_t id, Patience& patience, R
   }
 }
 
-void Link::attend(Waiter& waiter, Time until) {
+// Reads the link on the waiter's own thread. Returns false if it should rather be left to the
+// leader: a server that idles in a long wait must not relay each request to a worker.
+bool Link::attend(Waiter& waiter, Time until, Time long_from) {
   const Watch::Hold hold(watch_);
-  Spin spin(hold ? Spin::kUsual : Duration::zero());
+  if (!hold) {
+    waiter.sleep(false, until);
+    return true;
+  }
+  Spin spin(long_from - now());
   while (!waiter.woken()) {
-    if (hold && pump()) {
-      if (waiter.woken() || now() >= until) return;
-      spin.restart();
-    } else if (!spin.again() && (!waiter.sleep(bool(hold), until) || now() >= until)) {
-      return;
+    const uint32_t tasks = tasks_.load(std::memory_order_relaxed);
+    if (pump()) {
+      if (waiter.woken()) break;
+      const Time time = now();
+      if (time > long_from && tasks != tasks_.load(std::memory_order_relaxed)) return false;
+      if (time >= until) break;
+      if (midway()) spin.restart();
+    } else if (!spin.again() && (!waiter.sleep(true, until) || now() >= until)) {
+      break;
     }
   }
+  return true;
 }
 
 bool Link::wake(Waiter::For what, uint64_t id) {
@@ -226,6 +242,8 @@ void Link::send(const Outgoing& message, Patience& patience) {
   }};
   try {
     writer_.send(message, patience);
+    const Duration copying(std::min(message.cost(), kLongestSpinCopy) / kBytesPerNanosecond);
+    worth_spinning_.store(Spin::kUsual + copying, std::memory_order_relaxed);
     const Kind kind = message.header.kind;
     if (kind == Kind::reply || kind == Kind::failure) ++calls_answered_;
   } catch (const Error& why) {
@@ -357,6 +375,7 @@ void Link::deliver(MessagePtr message) {
 
 void Link::submit(Task::Type type, MessagePtr message) {
   const MessageHeader header = message->header;
+  ++tasks_;
   hub_->scheduler.submit({type, shared_from_this(), std::move(message), header.id, header.depth});
 }
 

@@ -15,6 +15,7 @@
 #include "core/watch.h"
 #include "core/writer.h"
 #include "error.h"
+#include "os/spin.h"
 
 namespace stagewire {
 
@@ -58,6 +59,8 @@ class Link : public std::enable_shared_from_this<Link> {
   bool pump();  // reads what has come, without waiting; returns whether anything had
   bool midway() const { return midway_.load(std::memory_order_relaxed); }
   bool failed() const { return failed_.load(std::memory_order_acquire); }
+  // How long to poll for the next message. After a large one, the answer takes longer to write.
+  Duration worth_spinning() const { return worth_spinning_.load(std::memory_order_relaxed); }
   Watch& watch() { return watch_; }
   Channel& channel() { return *route_.channel; }
   void request_started(const Message& request);
@@ -78,7 +81,7 @@ class Link : public std::enable_shared_from_this<Link> {
 
   template <class Ready>
   void wait(Lock& lock, Waiter::For what, uint64_t id, Patience& patience, Ready ready);
-  void attend(Waiter& waiter, Time until);
+  bool attend(Waiter& waiter, Time until, Time long_from);
   bool wake(Waiter::For what, uint64_t id);
   void send_control(const Outgoing& message);
   void write_failed(const Error& why);
@@ -99,6 +102,8 @@ class Link : public std::enable_shared_from_this<Link> {
   Writer writer_;
   std::atomic<bool> failed_ = false, heard_ = false, midway_ = false, read_again_ = false;
   std::atomic<uint64_t> calls_answered_ = 0;
+  std::atomic<uint32_t> tasks_ = 0;  // changes whenever this link gives the workers one
+  std::atomic<Duration> worth_spinning_ = Spin::kUsual;
   Duration silent_for_{};  // the monitor's own
 
   // Lock order: reading_, then mutex_, then the scheduler's.

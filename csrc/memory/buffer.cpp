@@ -1,6 +1,5 @@
 #include "memory/buffer.h"
 
-#include <cstdlib>
 #include <cstring>
 
 #include "memory/bulk_copy.h"
@@ -42,8 +41,17 @@ void Source::copy_to(std::byte* out) const {
   pack(out, data, grid, run);
 }
 
+// Several times faster than posix_memalign. The byte before the data says how far it was moved.
+Buffer Buffer::from_heap(size_t size) {
+  constexpr size_t kAlignment = 64;
+  auto* start = static_cast<std::byte*>(::operator new(size + kAlignment));
+  const size_t shift = kAlignment - uintptr_t(start) % kAlignment;
+  start[shift - 1] = std::byte(shift);
+  return {start + shift, size, nullptr};
+}
+
 void Buffer::Release::operator()(std::byte* data) const noexcept {
-  lender ? lender->take_back(data, size) : std::free(data);
+  lender ? lender->take_back(data, size) : ::operator delete(data - size_t(data[-1]));
 }
 
 }  // namespace stagewire

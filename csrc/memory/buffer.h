@@ -56,7 +56,8 @@ class Lender {
 class Buffer {
  public:
   Buffer() = default;
-  // With no lender, `data` came from malloc.
+  // Aligned as torch aligns its own tensors. Throws std::bad_alloc.
+  static Buffer from_heap(size_t size);
   Buffer(std::byte* data, size_t size, std::shared_ptr<Lender> lender)
       : memory_(data, {size, std::move(lender)}) {}
 

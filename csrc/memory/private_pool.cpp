@@ -2,13 +2,11 @@
 
 #include <sys/mman.h>
 
-#include <cstdlib>
 #include <new>
 
 namespace stagewire {
 namespace {
 
-constexpr size_t kAlignment = 64;
 constexpr size_t kHugePage = size_t(2) << 20;
 // Below this size malloc reuses memory well by itself.
 constexpr size_t kSmallestPooled = size_t(32) << 10;
@@ -24,11 +22,7 @@ Block map_block(size_t size) {
 }  // namespace
 
 Buffer PrivatePool::allocate(size_t size) {
-  if (size < kSmallestPooled) {
-    void* data;
-    if (posix_memalign(&data, kAlignment, std::max(size, size_t(1)))) throw std::bad_alloc();
-    return {static_cast<std::byte*>(data), size, nullptr};
-  }
+  if (size < kSmallestPooled) return Buffer::from_heap(size);
   const size_t rounded = BlockCache::round_up(size);
   std::lock_guard lock(fork_mutex());
   std::optional<Block> block = cache_.take(rounded);

@@ -11,7 +11,7 @@ namespace stagewire {
 
 class PrivatePool final : public Lender, public std::enable_shared_from_this<PrivatePool> {
  public:
-  // Aligned as torch aligns its own tensors. Throws std::bad_alloc.
+  // Throws std::bad_alloc.
   Buffer allocate(size_t size);
 
   // Gives back the pages of blocks that have been free since before `time`.

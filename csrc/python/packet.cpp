@@ -1,15 +1,30 @@
 #include "python/packet.h"
 
+#include <algorithm>
+
 #include "python/arrays.h"
 
 namespace stagewire::python {
 namespace {
 
-enum class Tag : uint8_t { none, yes, no, integer, real, text, bytes, tuple, attachment };
+enum class Tag : uint8_t {
+  none,
+  yes,
+  no,
+  integer,
+  real,
+  text,
+  bytes,
+  tuple,
+  list,
+  dict,
+  attachment
+};
 
 // Past these, pickle's memo starts to matter: a value that is repeated must not be sent each time.
-constexpr int kDeepest = 6;
-constexpr size_t kLongestValue = size_t(16) << 10;
+constexpr int kDeepest = 12;
+constexpr size_t kLongestValue = size_t(64) << 10;
+constexpr size_t kMostContainers = 256;
 constexpr size_t kFewAttachments = 8;
 
 nb::object made(PyObject* object) {
@@ -45,13 +60,8 @@ bool Packet::encode(nb::handle value, std::string& out, int depth) {
   if (&out == &value_ && out.size() > kLongestValue) return false;
   if (object == Py_None || PyBool_Check(object)) {
     put(out, object == Py_None ? Tag::none : object == Py_True ? Tag::yes : Tag::no);
-  } else if (PyTuple_CheckExact(object)) {
-    if (depth == kDeepest) return false;
-    put(out, Tag::tuple);
-    put(out, uint32_t(PyTuple_GET_SIZE(object)));
-    for (nb::handle item : nb::borrow<nb::tuple>(value)) {
-      if (!encode(item, out, depth + 1)) return false;
-    }
+  } else if (PyTuple_CheckExact(object) || PyList_CheckExact(object) || PyDict_CheckExact(object)) {
+    return depth < kDeepest && encode_container(value, out, depth + 1);
   } else if (PyUnicode_CheckExact(object)) {
     return PyUnicode_IS_ASCII(object) &&
            put_string(out, Tag::text, static_cast<const char*>(PyUnicode_DATA(object)),
@@ -71,6 +81,31 @@ bool Packet::encode(nb::handle value, std::string& out, int depth) {
     put(out, *number);
   } else {
     return false;
+  }
+  return true;
+}
+
+bool Packet::encode_container(nb::handle value, std::string& out, int depth) {
+  PyObject* object = value.ptr();
+  if (!PyTuple_CheckExact(object)) {
+    // Only pickle can say that a list or a dict is the same one as before.
+    if (containers_.size() == kMostContainers || std::ranges::count(containers_, object))
+      return false;
+    containers_.push_back(object);
+  }
+  const bool is_dict = PyDict_CheckExact(object);
+  // A snapshot: asking torch about a tensor lets other threads run, and they might change these.
+  const nb::object items = made(is_dict ? PyDict_Copy(object) : PySequence_Tuple(object));
+  put(out, is_dict ? Tag::dict : PyList_CheckExact(object) ? Tag::list : Tag::tuple);
+  put(out, uint32_t(nb::len(items)));
+  if (is_dict) {
+    for (const auto [key, item] : nb::borrow<nb::dict>(items)) {
+      if (!encode(key, out, depth) || !encode(item, out, depth)) return false;
+    }
+    return true;
+  }
+  for (nb::handle item : nb::borrow<nb::tuple>(items)) {
+    if (!encode(item, out, depth)) return false;
   }
   return true;
 }
@@ -182,14 +217,23 @@ nb::object Parcel::decode(Cursor& cursor, nb::handle handles, int depth) {
       const auto make = tag == Tag::text ? PyUnicode_FromStringAndSize : PyBytes_FromStringAndSize;
       return made(make(text.data(), Py_ssize_t(text.size())));
     }
-    case Tag::tuple: {
+    case Tag::tuple:
+    case Tag::list:
+    case Tag::dict: {
       const auto size = cursor.get<uint32_t>();
-      require(depth < kDeepest && size <= cursor.rest().size(), "a tuple is too deep or too long");
-      nb::object tuple = made(PyTuple_New(size));
+      require(depth < kDeepest && size <= cursor.rest().size(), "a value is too deep or too long");
+      nb::object whole = made(tag == Tag::dict   ? PyDict_New()
+                              : tag == Tag::list ? PyList_New(size)
+                                                 : PyTuple_New(size));
       for (uint32_t i = 0; i < size; ++i) {
-        PyTuple_SET_ITEM(tuple.ptr(), i, decode(cursor, handles, depth + 1).release().ptr());
+        nb::object item = decode(cursor, handles, depth + 1);
+        if (tag == Tag::dict) {
+          whole[item] = decode(cursor, handles, depth + 1);
+        } else {
+          PySequence_Fast_ITEMS(whole.ptr())[i] = item.release().ptr();
+        }
       }
-      return tuple;
+      return whole;
     }
     case Tag::attachment: {
       const auto number = cursor.get<int32_t>();

@@ -3,9 +3,10 @@
 //     payload = records_size:u32 note_size:u32 records note value
 //
 // Arrays travel as the message's tensors, with one record each. Most values are *plain*: arrays,
-// handles, scalars, short strings and tuples of these. They are encoded here, several times faster
-// than pickle starts up. Any other value is pickled by the Python layer, and the pickle is the
-// message's last tensor. The note is a plain value that can be read without loading the rest.
+// handles, scalars, ASCII strings, and small trees of tuples, lists and dicts of these. They are
+// encoded here in less time than pickle takes to start. Any other value is pickled by the Python
+// layer, and the pickle is the message's last tensor. The note is a plain value that can be read
+// without loading the rest.
 #pragma once
 
 #include <nanobind/nanobind.h>
@@ -44,9 +45,11 @@ class Packet {
 
  private:
   bool encode(nb::handle value, std::string& out, int depth);
+  bool encode_container(nb::handle value, std::string& out, int depth);
   std::optional<int32_t> find(nb::handle object);
 
   std::unordered_map<PyObject*, int32_t> numbers_;  // filled once there are too many to scan
+  std::vector<PyObject*> containers_;
   std::vector<Source> tensors_;
   nb::object pickle_;
   std::string records_, note_, value_, payload_;

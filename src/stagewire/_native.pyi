@@ -33,7 +33,7 @@ class Packet:
         """Add a plain value that the receiver can read without loading the rest."""
 
 def pack_plain(value: object, /) -> Packet | None:
-    """Encode arrays, handles, scalars, short strings and tuples of them; None for other values."""
+    """Encode a small tree of built-in values, arrays and handles; None for any other value."""
 
 @final
 class Parcel:

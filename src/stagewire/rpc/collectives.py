@@ -10,14 +10,15 @@ from typing import Any
 from stagewire.errors import CallTimeoutError, PeerClosedError, PeerError
 from stagewire.rpc.envelopes import Envelopes
 from stagewire.transport.codec import pack, unpack
-from stagewire.transport.group import Peer
+from stagewire.transport.group import Member, Peer
 
 FINISHED = "it has shut down"
 _SHUTDOWN_TAG = 0
 
 
 class Gatherer:
-    def __init__(self, envelopes: Envelopes) -> None:
+    def __init__(self, me: Member, envelopes: Envelopes) -> None:
+        self._me = me
         self._envelopes = envelopes
         self._rounds: Counter[tuple[int, ...]] = Counter()
 
@@ -28,15 +29,16 @@ class Gatherer:
         digest = hashlib.blake2b(repr((ids, self._rounds[ids])).encode(), digest_size=8).digest()
         tag = int.from_bytes(digest) | 1
         deadline = time.monotonic() + timeout
-        for peer in peers:
+        others = [peer for peer in peers if peer.member != self._me]
+        for peer in others:
             # The others must still get the value; this peer's failure is raised below.
             with suppress(PeerError):
                 peer.link.put(tag, self._envelopes.seal(value, peer), deadline - time.monotonic())
-        parcels = [peer.link.get(tag, deadline - time.monotonic()) for peer in peers]
-        return {
-            peer.member.name: self._envelopes.open(parcel, parcel.note)
-            for peer, parcel in zip(peers, parcels, strict=True)
-        }
+        values = dict.fromkeys((peer.member.name for peer in peers), value)
+        for peer in others:
+            parcel = peer.link.get(tag, deadline - time.monotonic())
+            values[peer.member.name] = self._envelopes.open(parcel, parcel.note)
+        return values
 
 
 def wait_until(condition: Callable[[], bool], deadline: float, what: str) -> None:

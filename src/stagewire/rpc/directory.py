@@ -28,7 +28,7 @@ def info_of(member: Member) -> WorkerInfo:
 
 
 def find_peer(group: Group, to: Destination) -> Peer:
-    if type(to) is WorkerInfo:
+    if isinstance(to, WorkerInfo):
         to = to.name
     if type(to) is str and (peer := group.by_name.get(to)) and not group.adding.locked():
         return peer

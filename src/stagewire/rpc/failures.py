@@ -62,11 +62,12 @@ def clone(error: _E) -> _E:
 
 
 def _recipe(error: BaseException) -> tuple[Callable[..., Any], tuple[Any, ...], Any]:
-    make, arguments, *rest = error.__reduce_ex__(5)
+    reduced: Any = error.__reduce_ex__(5)
+    make, arguments, *rest = reduced
     reducer = next(kind for kind in type(error).__mro__ if "__reduce__" in vars(kind))
     if reducer.__module__ == "builtins" and make is type(error):
         make, arguments = _construct, (make, arguments)
-    return make, arguments, rest[0] if rest else None  # type: ignore[return-value]
+    return make, arguments, rest[0] if rest else None
 
 
 def _construct(kind: type[BaseException], arguments: tuple[Any, ...]) -> BaseException:

@@ -11,11 +11,14 @@ import sys
 import threading
 from collections.abc import Callable, Generator
 from contextvars import copy_context
-from typing import Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from stagewire._native import begin_blocking, end_blocking
 from stagewire.errors import StagewireError
 from stagewire.rpc.failures import clone, describe, rebuild
+
+if TYPE_CHECKING:
+    from stagewire.rpc.calls import Call
 
 T = TypeVar("T")
 S = TypeVar("S")
@@ -27,12 +30,13 @@ class Future(Generic[T]):
     # The one lock is held for a few instructions; a signal handler may take it again.
     _lock = threading.RLock()
     # Class-level defaults make a new future cost nothing.
+    _torch_base: Any = None
     _done = False
     _value: Any = None
     _error: BaseException | None = None
     _callbacks: list[Callable[[Any], object]] | None = None
     # Set while a call is in flight. Waiting through it reads the reply on the waiting thread.
-    _collect: Callable[[], None] | None = None
+    _call: "Call | None" = None
 
     def done(self) -> bool:
         return self._done
@@ -41,8 +45,8 @@ class Future(Generic[T]):
         """Block until the future is complete. Returns its value, or raises its exception."""
         if not self._done:
             # Callbacks are left to a worker thread: they must not inherit the waiter's state.
-            if (collect := self._collect) and not self._callbacks:
-                collect()
+            if (call := self._call) and not self._callbacks:
+                call.settle()
             if not self._done:
                 self.block()
         return self.value()
@@ -80,9 +84,13 @@ class Future(Generic[T]):
 
     def add_done_callback(self, callback: Callable[["Future[T]"], object]) -> None:
         """Call `callback(self)` on completion, or now. Its exceptions are logged."""
-        bound = functools.partial(copy_context().run, callback)
+        context = copy_context()
+
+        def bound(done: Future[T]) -> None:
+            context.run(callback, done)
+
         if not self._enlist(bound):
-            self._call(bound)
+            self._run(bound)
 
     def then(self, callback: Callable[["Future[T]"], S]) -> "Future[S]":
         """A future of `callback(self)`, which runs on completion."""
@@ -101,10 +109,12 @@ class Future(Generic[T]):
         return result
 
     def set_result(self, result: T) -> None:
-        self._complete(result, None)
+        if not self.complete(result, None):
+            raise StagewireError("the future is already complete")
 
     def set_exception(self, result: BaseException) -> None:
-        self._complete(None, clone(result))
+        if not self.complete(None, clone(result)):
+            raise StagewireError("the future is already complete")
 
     def __await__(self) -> Generator[Any, None, T]:
         if not self._done:
@@ -132,20 +142,22 @@ class Future(Generic[T]):
             self._callbacks.insert(0 if first else len(self._callbacks), callback)
             return True
 
-    def _complete(self, value: Any, error: BaseException | None) -> None:
+    def complete(self, value: Any, error: BaseException | None) -> bool:
+        """Returns False, and does nothing, if the future is already complete."""
         with self._lock:
             if self._done:
-                raise StagewireError("the future is already complete")
-            self._value, self._error, self._done, self._collect = value, error, True, None
+                return False
+            self._value, self._error, self._done, self._call = value, error, True, None
             callbacks, self._callbacks = self._callbacks, None
-        self._tell_torch()
+        if base := self._torch_base:
+            if error is not None:
+                base._set_unwrap_func(self, _raise_clone)
+            base.set_result(self, value if error is None else error)
         for callback in callbacks or ():
-            self._call(callback)
+            self._run(callback)
+        return True
 
-    def _tell_torch(self) -> None:
-        pass
-
-    def _call(self, callback: Callable[[Any], object]) -> None:
+    def _run(self, callback: Callable[[Any], object]) -> None:
         try:
             callback(self)
         except Exception:
@@ -163,15 +175,10 @@ def _torch_future() -> type[Future[Any]]:
     base = torch._C.Future
 
     class TorchFuture(Future[Any], torch.futures.Future[Any]):  # type: ignore[misc]
+        _torch_base = base
+
         def __init__(self) -> None:
             base.__init__(self, [])
-
-        def _tell_torch(self) -> None:
-            if self._error is None:
-                base.set_result(self, self._value)
-            else:
-                base._set_unwrap_func(self, _raise_clone)
-                base.set_result(self, self._error)
 
     return TorchFuture
 

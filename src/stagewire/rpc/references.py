@@ -30,8 +30,9 @@ _DRAIN_PATIENCE = 60.0
 
 def _notify(peer: Peer | None, *notice: object) -> None:
     """A peer that has gone needs no notices."""
-    try:  # noqa: SIM105 - on the path of every RRef
-        peer and peer.link.notify(pack(notice))
+    try:
+        if peer:
+            peer.link.notify(pack(notice))
     except StagewireError:
         pass
 

@@ -105,7 +105,7 @@ class RRef(Handle, Generic[T]):
             fetch = calls.start(self._link(), self._request(None), timeout, None)
             try:
                 self._await_creation(fetch.timeout)
-                reply = calls.collect(fetch)
+                reply = fetch.collect()
             except BaseException:
                 fetch.peer.link.forget(fetch.id)
                 raise
@@ -150,7 +150,7 @@ class RRef(Handle, Generic[T]):
         return self._peer
 
     def _request(self, method: str | None, args: Any = (), kwargs: Any = None) -> Request:
-        return (self._id, method), args, tuple(kwargs.items()) if kwargs else ()
+        return (self._id, method), args, kwargs or None
 
     def _call_sync(self, method: str, args: Any, kwargs: Any, timeout: float) -> Any:
         return self._runtime.calls.call(self._link(), self._request(method, args, kwargs), timeout)
@@ -161,7 +161,7 @@ class RRef(Handle, Generic[T]):
 
     def _call_remote(self, method: str, args: Any, kwargs: Any, timeout: float) -> Any:
         # The caller may drop both RRefs at once, so the request takes a loan of its own.
-        request = ((self, method), *self._request(method, args, kwargs)[1:])
+        request = (self, method), args, kwargs or None
         return self._runtime.remote(self._link(), request, timeout)
 
     def _check_creation(self) -> None:
@@ -174,7 +174,7 @@ class RRef(Handle, Generic[T]):
         if (call := self._creation) is None:
             return
         try:
-            self._runtime.calls.collect(call, timeout)
+            call.collect(timeout)
         except StagewireError as error:
             if call.peer.link.settled(call.id):  # else only this wait has timed out
                 self._creation, self._creation_failure = None, clone(error)

@@ -33,7 +33,7 @@ class Runtime:
         self.references = References(group)
         self.envelopes = Envelopes(self.references, self._borrow)
         self.calls = Calls(self.envelopes, options.rpc_timeout)
-        self.gatherer = Gatherer(self.envelopes)
+        self.gatherer = Gatherer(group.me, self.envelopes)
         self._server = Server(group.me, self.references, self.envelopes)
         group.on_close += self.references.clear, self._server.stop, self.calls.settle_all
         join(group, plan, seconds(options.init_timeout), include_self=True)
@@ -111,7 +111,7 @@ class Runtime:
         while True:
             made = total("calls_sent")
             wait_until(
-                lambda: not total("calls_pending") and not self.calls.busy(),
+                lambda: not total("calls_pending") and not self.calls.unfinished,
                 deadline,
                 "this worker's own calls",
             )
@@ -127,7 +127,8 @@ class Runtime:
     def _run(self, task: Parcel) -> None:
         kind, group = task.type, self.group
         if kind == SETTLED:
-            self.calls.settle(task.id)
+            if call := self.calls.unfinished.get(task.id):
+                call.settle()
             return reset_thread_state()
         peer = group.by_link.get(task.link_key) or group.look_again(group.by_link, task.link_key)
         if kind == REQUEST:

@@ -44,7 +44,7 @@ class Server:
                 if method is None:
                     return self._answer_when_done(source, task, caller, slot)
                 target = getattr(source.wait(), method)
-            value = target(*args, **dict(kwargs)) if kwargs else target(*args)
+            value = target(*args, **kwargs) if kwargs else target(*args)
             if type(value) is CoroutineType:
                 return self._answer_when_done(self._run_coroutine(value), task, caller, slot)
             if getattr(target, MARK, None) is True:

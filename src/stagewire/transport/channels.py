@@ -48,6 +48,8 @@ def _create_memory() -> SharedMemory:
 class _Trial:
     """One side's steps towards shared memory. Each raises `OSError` if it cannot be done."""
 
+    socket: "socket.socket"
+
     def __init__(self, key: bytes, resources: ExitStack) -> None:
         # Both ends derive these from the handshake, so nobody else can guess or overhear them.
         self._address = b"\0stagewire-" + hmac.digest(key, b"address", "sha256")[:16].hex().encode()

@@ -4,11 +4,14 @@ Plain values are encoded natively. All others are pickled, with their arrays lef
 pickle, so that array memory is copied only by the channel.
 """
 
+import copyreg
+import functools
+import importlib
 import io
 import pickle
 import sys
 from collections.abc import Callable, Sequence
-from types import FunctionType
+from types import FunctionType, ModuleType
 from typing import Any
 
 import cloudpickle
@@ -16,7 +19,14 @@ import cloudpickle
 from stagewire._native import Packet, Parcel, pack_plain
 from stagewire.transport.names import find, name_of
 
-_SCRIPT_MODULES = ("__main__", "__mp_main__")
+_CODE = FunctionType, type
+_CLOUDPICKLE_REDUCERS = cloudpickle.Pickler.dispatch_table.maps[0]
+
+
+@functools.cache
+def _module(name: str) -> ModuleType:
+    """For the modules that import torch or NumPy, and so must wait until one is in use."""
+    return importlib.import_module(f"stagewire.transport.{name}")
 
 
 class _Chunks(list[bytes]):
@@ -28,10 +38,20 @@ class _Chunks(list[bytes]):
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Sends by value only what cannot be found by name: lambdas and local definitions."""
 
+    # cloudpickle chains its reducers to this table, which costs microseconds for every object.
+    dispatch_table = copyreg.dispatch_table
+
     def reducer_override(self, value: Any) -> Any:
-        is_code = isinstance(value, FunctionType | type)
-        if is_code and value.__module__ in _SCRIPT_MODULES and (name := name_of(value)):
-            return find, (name,)
+        if not isinstance(value, _CODE):
+            reducer = _CLOUDPICKLE_REDUCERS.get(type(value))
+            return reducer(value) if reducer else NotImplemented
+        if name := name_of(value):
+            if name.startswith("__main__:"):
+                return find, (name,)
+            if not cloudpickle.list_registry_pickle_by_value() and name.endswith(
+                value.__qualname__
+            ):
+                return NotImplemented
         return super().reducer_override(value)
 
 
@@ -45,15 +65,11 @@ class _PacketPickler(_Pickler):
         super().__init__(file, protocol=5)
 
     def reducer_override(self, value: Any) -> Any:
-        modules = sys.modules
-        if isinstance(value, getattr(modules.get("torch"), "Tensor", ())):
-            from stagewire.transport.torch_tensors import reduce_tensor
-
-            return reduce_tensor(value)
-        if type(value) is getattr(modules.get("numpy"), "ndarray", None):
-            from stagewire.transport.numpy_arrays import reduce_array
-
-            return reduce_array(value)
+        torch, numpy = sys.modules.get("torch"), sys.modules.get("numpy")
+        if issubclass(type(value), getattr(torch, "Tensor", ())):
+            return _module("torch_tensors").reduce_tensor(value)
+        if type(value) is getattr(numpy, "ndarray", None):
+            return _module("numpy_arrays").reduce_array(value)
         return super().reducer_override(value)
 
 

@@ -98,7 +98,7 @@ class _Joining:
             if self._plan.rank == 0:
                 listener = listening.enter_context(closing(self._meeting.host(self._deadline)))
                 listening.callback(self._meeting.withdraw)
-                self._card = _Card(*astuple(self._group.me), self._plan.world_size, None, 0)
+                self._card = self._card_at(None, 0)
             else:
                 with closing(self._retry(self._meeting.find)) as connection:
                     listener = listening.enter_context(closing(self._listen(connection)))
@@ -109,6 +109,10 @@ class _Joining:
                 self._assemble(listener, self._plan.world_size, listening)
             else:
                 self._await_higher_ranks(listener, self._plan.world_size)
+
+    def _card_at(self, host: str | None, port: int) -> _Card:
+        me = self._group.me
+        return _Card(me.name, me.rank, me.id, self._plan.world_size, host, port)
 
     def _link(self, connection: Connection, member: Member, dialled: bool) -> None:
         group = self._group
@@ -151,7 +155,7 @@ class _Joining:
         elif host and is_loopback(host) and not self._meeting.local:
             host = interface = None
         listener = Listener(interface, 0, self._credentials)
-        self._card = _Card(*astuple(self._group.me), self._plan.world_size, host, listener.port)
+        self._card = self._card_at(host, listener.port)
         return listener
 
     def _introduce(self, to_rank_0: Connection) -> None:

@@ -123,7 +123,7 @@ class _PortMeeting:
 
     def _open_store(self) -> Any:
         try:
-            from torch.distributed import TCPStore
+            from torch.distributed import TCPStore  # type: ignore[attr-defined]
         except ImportError:
             raise JoinError(
                 f"torch's store holds {show(self._host, self._port)}, and this process has no "

@@ -20,7 +20,7 @@ def reduce_tensor(tensor: Tensor) -> Any:
     kind = type(tensor)
     if not tensor.is_cpu and not tensor.is_meta:
         raise ValueError(
-            f"cannot send a tensor on {tensor.device}: only CPU tensors travel, so call .cpu() first"
+            f"cannot send a tensor on {tensor.device}: only CPU tensors travel; call .cpu() first"
         )
     if _pickles_itself(kind):
         return NotImplemented
@@ -55,7 +55,7 @@ def _set_state(tensor: Tensor, state: Any) -> None:
             setattr(tensor, name, value)
 
 
-def _reduce_data(tensor: Tensor) -> _Recipe:
+def _reduce_data(tensor: Tensor) -> Any:
     if tensor.is_nested:
         return _nested, (tensor.unbind(), tensor.dtype)
     if tensor.is_meta:

@@ -1,0 +1,1 @@
+"""Stagewire beside its peers. `make bench` runs everything; see docs/performance.md."""
