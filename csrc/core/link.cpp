@@ -54,11 +54,12 @@ Link::Link(std::shared_ptr<Hub> hub, uint64_t key, std::string peer, Route route
 void Link::start(Outgoing request, bool announce, Patience& patience) {
   const uint64_t id = request.header.id, cost = request.cost();
   const uint8_t depth = request.header.depth = Scheduler::depth_here();
+  const size_t window = window_of(depth, cost >= kLargeRequest);
   Lock lock(mutex_);
-  wait(lock, Waiter::For::credit, depth, patience,
-       [&] { return failure_ || spent_[depth] < kRequestWindow; });
+  wait(lock, Waiter::For::credit, window, patience,
+       [&] { return failure_ || spent_[window] < kRequestWindow; });
   if (failure_) throw *failure_;
-  spent_[depth] += cost;
+  spent_[window] += cost;
   calls_.try_emplace(id, Call{patience.deadline, depth, announce});
   first_deadline_ = std::min(first_deadline_, patience.deadline);
   ++counts_.calls_sent;
@@ -68,9 +69,9 @@ void Link::start(Outgoing request, bool announce, Patience& patience) {
     send(request, patience);
   } catch (...) {
     lock.lock();
-    spent_[depth] -= std::min(cost, spent_[depth]);
+    spent_[window] -= std::min(cost, spent_[window]);
     calls_.erase(id);
-    wake(Waiter::For::credit, depth);
+    wake(Waiter::For::credit, window);
     throw;
   }
 }
@@ -141,11 +142,13 @@ Time Link::expire_calls(Time time) {
 
 void Link::request_started(const Message& request) {
   const uint8_t depth = request.header.depth;
+  const bool large = request.cost >= kLargeRequest;
+  const size_t window = window_of(depth, large);
   Lock lock(mutex_);
-  if ((owed_[depth] += request.cost) < kRequestWindow / 4) return;
-  const uint64_t credit = std::exchange(owed_[depth], 0);
+  if ((owed_[window] += request.cost) < kRequestWindow / 4) return;
+  const uint64_t credit = std::exchange(owed_[window], 0);
   lock.unlock();
-  send_control({{.kind = Kind::credit, .depth = depth, .id = credit}});
+  send_control({{.kind = Kind::credit, .depth = depth, .large = large, .id = credit}});
 }
 
 MessagePtr Link::receive(uint64_t tag, Patience& patience) {
@@ -361,11 +364,13 @@ void Link::deliver(MessagePtr message) {
       return;
     case Kind::notice:
       return submit(Task::Type::notice, std::move(message));
-    case Kind::credit:
-      require(header.id <= spent_[header.depth], "it gave credit for more than it was sent");
-      spent_[header.depth] -= header.id;
-      wake(Waiter::For::credit, header.depth);
+    case Kind::credit: {
+      const size_t window = window_of(header.depth, header.large);
+      require(header.id <= spent_[window], "it gave credit for more than it was sent");
+      spent_[window] -= header.id;
+      wake(Waiter::For::credit, window);
       return;
+    }
     case Kind::heartbeat:
       return;
     case Kind::goodbye:

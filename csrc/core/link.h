@@ -116,9 +116,9 @@ class Link : public std::enable_shared_from_this<Link> {
   Time first_deadline_ = kNever;  // no unsettled call's deadline is earlier
   std::unordered_map<uint64_t, std::deque<MessagePtr>> streams_;
   std::vector<Waiter*> waiters_;
-  // By depth: the cost of our requests that the peer has not credited, and of its requests that
+  // By window: the cost of our requests that the peer has not credited, and of its requests that
   // have started here and that we have not credited.
-  std::array<uint64_t, kDepths> spent_{}, owed_{};
+  std::array<uint64_t, 2 * kDepths> spent_{}, owed_{};
   Counts counts_;
 };
 

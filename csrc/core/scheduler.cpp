@@ -8,6 +8,9 @@ constexpr size_t kMostCallbacks = 256;
 // Past this many blocked tasks, more count against their lane's limit, which bounds the threads.
 constexpr size_t kMostBlocked = 1024;
 constexpr Duration kLongTask = 500us;
+// Completing a future takes long only when another thread holds the interpreter's lock, for up to
+// 5 ms at a time. More workers would just queue for that lock too.
+constexpr Duration kLongSettling = 8ms;
 constexpr Duration kIdleLifetime = 30s;
 
 }  // namespace
@@ -81,9 +84,14 @@ Scheduler::Worker& Scheduler::enlist() {
 
 void Scheduler::finish(Worker& worker) {
   if (!worker.lane) return;
+  if (worker.lane != &lanes_[kSettledLane])
+    last_task_was_long_ = now() - worker.started > kLongTask;
   --std::exchange(worker.lane, nullptr)->running;
-  last_task_was_long_ = now() - worker.started > kLongTask;
   if (leader_ == &worker) leader_is_ = Leader::away;
+}
+
+bool Scheduler::needs_leader() const {
+  return leader_is_ == Leader::none || (leader_is_ == Leader::in_task && now() > leader_stuck_at_);
 }
 
 std::optional<Task> Scheduler::take() {
@@ -91,7 +99,8 @@ std::optional<Task> Scheduler::take() {
   Worker& worker = enlist();
   finish(worker);
   std::optional<Task> task;
-  if (Lane* lane = runnable_lane()) {
+  // Only the leader starts tasks, so that after a long one the work returns to a single thread.
+  if (Lane* lane = leader_ == &worker ? runnable_lane() : nullptr) {
     task = std::move(lane->queue.front());
     lane->queue.pop_front();
     --queued_;
@@ -101,12 +110,12 @@ std::optional<Task> Scheduler::take() {
     // A callback continues its call's caller; a handler is one deeper.
     const bool deeper = task->type == Task::Type::request && task->depth < kDepths - 1;
     worker.depth = uint8_t(task->depth + deeper);
-    if (leader_ == &worker) {
-      leader_is_ = Leader::in_task;
-      leader_busy_since_ = worker.started;
-      // Long tasks come in runs, and then waiting for the monitor would only delay the others.
-      if (last_task_was_long_) replace_leader();
-    }
+    const bool settling = lane == &lanes_[kSettledLane];
+    leader_is_ = Leader::in_task;
+    leader_busy_since_ = worker.started;
+    leader_stuck_at_ = worker.started + (settling ? kLongSettling : kLongTask);
+    // Long tasks come in runs, and then waiting for the monitor would only delay the others.
+    if (last_task_was_long_ && !settling) replace_leader();
   }
   announce_work();
   return task;
@@ -115,10 +124,7 @@ std::optional<Task> Scheduler::take() {
 Scheduler::Role Scheduler::wait_for_role() {
   std::unique_lock lock(mutex_);
   Worker& worker = enlist();
-  const auto someone_reads = [&] {
-    return leader_is_ == Leader::reading || leader_is_ == Leader::asleep;
-  };
-  if (someone_reads()) {
+  if (leader_ != &worker && !needs_leader()) {
     followers_.push_back(&worker);
     const auto called = [&] { return stopped_ || leader_ == &worker; };
     while (!worker.promoted.wait_for(lock, kIdleLifetime, called) && followers_.size() == 1) {
@@ -189,14 +195,13 @@ void Scheduler::stop_leading() {
 
 Scheduler::Verdict Scheduler::supervise() {
   std::lock_guard lock(mutex_);
-  const bool stuck = now() - leader_busy_since_ > kLongTask;
-  if (stuck && leader_is_ == Leader::in_task) {
+  if (leader_ && needs_leader()) {
     last_task_was_long_ = true;
     replace_leader();
   }
   // A leader that is away waits for the interpreter's lock, as any other worker would.
-  const bool unread = leader_is_ == Leader::none || (stuck && leader_is_ == Leader::away);
   const bool reading = leader_is_ == Leader::reading || leader_is_ == Leader::asleep;
+  const bool unread = !reading && now() - leader_busy_since_ > kLongTask;
   return {std::exchange(active_, false) || !reading, unread};
 }
 

@@ -95,6 +95,7 @@ class Scheduler {
 
   Worker& enlist();
   void finish(Worker& worker);
+  bool needs_leader() const;
   Lane* runnable_lane();
   void announce_work();
   void replace_leader();
@@ -110,7 +111,7 @@ class Scheduler {
   std::vector<Worker*> followers_;
   Worker* leader_ = nullptr;
   Leader leader_is_ = Leader::none;
-  Time leader_busy_since_{};
+  Time leader_busy_since_{}, leader_stuck_at_{};
   bool last_task_was_long_ = false, active_ = false, stopped_ = false;
 };
 

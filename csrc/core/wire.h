@@ -33,8 +33,9 @@ struct FragmentHeader {
 
 struct MessageHeader {
   Kind kind;
-  uint8_t depth = 0;   // how many handlers are waiting above this request
-  uint16_t lends = 0;  // one if it carries references, so that it may not be dropped unread
+  uint8_t depth = 0;  // how many handlers are waiting above this request
+  uint8_t lends = 0;  // one if it carries references, so that it may not be dropped unread
+  uint8_t large = 0;  // in a credit, one if it is for large requests
   uint32_t tensor_count = 0;
   uint64_t id = 0;
   uint64_t payload_size = 0;
@@ -57,9 +58,13 @@ inline constexpr size_t kMostTensors = size_t(1) << 24;
 inline constexpr size_t kMostOpenMessages = size_t(1) << 14;
 inline constexpr size_t kDepths = 256;
 
-// A sender waits while this much of its requests, at one depth, has not started to run. Each
-// request and each tensor counts as somewhat more than its bytes, for its bookkeeping.
+// A sender waits while this much of its requests has not started to run. Each depth has its own
+// windows, so that nested calls cannot deadlock, and large requests do not use up that of small
+// ones. Each request and each tensor costs somewhat more than its bytes, for its bookkeeping.
 inline constexpr uint64_t kRequestWindow = uint64_t(256) << 20;
+inline constexpr uint64_t kLargeRequest = uint64_t(1) << 20;
 inline constexpr uint64_t kOverhead = 512;
+
+inline size_t window_of(uint8_t depth, bool large) { return 2 * size_t(depth) + large; }
 
 }  // namespace stagewire

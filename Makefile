@@ -1,0 +1,45 @@
+# Every target first makes the virtual environment and builds what has changed.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(abspath $(VENV))/bin
+PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+CXX_FILES := $(shell find csrc tests -name '*.cpp' -o -name '*.h')
+export PATH := $(BIN):$(PATH)
+
+.PHONY: demo test lint format bench build clean
+
+demo: build
+	$(BIN)/stagewire run --nproc-per-node 2 examples/train_gpt.py
+
+test: lint
+	$(BIN)/pytest
+
+lint: build
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
+	$(BIN)/mypy
+
+format: build
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+	$(BIN)/clang-format -i $(CXX_FILES)
+
+bench: build
+	$(BIN)/python -m benchmarks
+
+build: $(VENV)/.built
+
+$(VENV)/.tools: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(PIP) 'scikit-build-core>=1.1' 'nanobind>=3.1,<4' cmake ninja
+	touch $@
+
+$(VENV)/.built: $(VENV)/.tools CMakeLists.txt $(CXX_FILES)
+	$(PIP) --no-build-isolation --editable '.[dev]' \
+		--config-settings=build-dir=build/dev \
+		--config-settings=cmake.define.STAGEWIRE_STRICT=ON
+	touch $@
+
+clean:
+	rm -rf build dist $(VENV)

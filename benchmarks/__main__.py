@@ -1,0 +1,7 @@
+"""Runs every benchmark in turn. Each module also runs alone, with `python -m`."""
+
+from benchmarks import resources, round_trips
+
+if __name__ == "__main__":
+    round_trips.main([])
+    resources.main()
