@@ -62,8 +62,7 @@ class Parcel {
   nb::object note();
   nb::object pickle();  // None for a plain value
   nb::object plain(nb::handle handles);
-  // Made on first use. An item that is replaced in this list is replaced in the value.
-  nb::object arrays();
+  nb::object arrays();  // made on first use
 
   Task task;
 

@@ -50,8 +50,7 @@ class Parcel:
     @property
     def note(self) -> Any: ...
     @property
-    def arrays(self) -> list[Any]:
-        """An item that is replaced in this list is replaced in the value."""
+    def arrays(self) -> list[Any]: ...
     def take_pickle(self) -> bytes | None:
         """The pickle, once; None if the value is plain."""
     def plain(self, handles: Sequence[object], /) -> Any: ...

@@ -13,6 +13,7 @@ from stagewire.rpc.failures import clone, rebuild
 from stagewire.rpc.futures import Future, new_future
 from stagewire.rpc.ledger import RefId
 from stagewire.rpc.options import seconds
+from stagewire.rpc.tracing import Trace, active
 from stagewire.transport.group import Peer
 from stagewire.transport.names import name_of
 
@@ -61,9 +62,10 @@ _LINK_ERRORS = CallTimeoutError, PeerError, ClosedError
 class Call:
     """A request that has been sent. Exactly one thread gets its outcome."""
 
-    __slots__ = ("calls", "future", "id", "keep_alive", "peer", "target", "timeout")
+    __slots__ = ("calls", "future", "id", "keep_alive", "peer", "target", "timeout", "trace")
     future: Future[Any]
     keep_alive: object
+    trace: Trace | None
 
     def __init__(self, calls: "Calls", peer: Peer, target: Any, timeout: float) -> None:
         self.calls, self.peer, self.target = calls, peer, target
@@ -96,9 +98,13 @@ class Call:
         self.finish(value, error)
 
     def finish(self, value: Any, error: BaseException | None) -> None:
+        # Callbacks that torch's `collect_all` chains to the future continue the call's context.
+        token = self.trace and active.set(self.trace)
         try:
             self.future.complete(value, error)
         finally:
+            if token:
+                active.reset(token)
             self.calls.unfinished.pop(self.id, None)
 
 
@@ -145,7 +151,7 @@ class Calls:
         call = Call(self, peer, request[0], timeout)
         packet = self._seal(request, peer)
         future = call.future = new_future()
-        future._call, call.keep_alive = call, keep_alive
+        future._call, call.keep_alive, call.trace = call, keep_alive, active.get()
         self.unfinished[call.id] = call
         try:
             peer.link.start(call.id, packet, call.timeout, True)

@@ -16,6 +16,11 @@ FINISHED = "it has shut down"
 _SHUTDOWN_TAG = 0
 
 
+def tag_for(*purpose: object) -> int:
+    """A stream tag that both sides can work out, and that no other purpose has."""
+    return int.from_bytes(hashlib.blake2b(repr(purpose).encode(), digest_size=8).digest()) | 1
+
+
 class Gatherer:
     def __init__(self, me: Member, envelopes: Envelopes) -> None:
         self._me = me
@@ -26,8 +31,7 @@ class Gatherer:
         # Each round of each set of workers has its own tag, so one that timed out spoils no other.
         ids = tuple(sorted(peer.member.id for peer in peers))
         self._rounds[ids] += 1
-        digest = hashlib.blake2b(repr((ids, self._rounds[ids])).encode(), digest_size=8).digest()
-        tag = int.from_bytes(digest) | 1
+        tag = tag_for(ids, self._rounds[ids])
         deadline = time.monotonic() + timeout
         others = [peer for peer in peers if peer.member != self._me]
         for peer in others:

@@ -10,27 +10,42 @@ from typing import Any
 from stagewire._native import Packet, Parcel
 from stagewire.rpc.ledger import RefId
 from stagewire.rpc.references import Loan, References
+from stagewire.rpc.tracing import Mark, Traces, active
 from stagewire.transport.codec import pack, unpack
 from stagewire.transport.group import Peer
 
-# The message's loans, and for `remote` the id under which the callee keeps the result.
-Note = tuple[tuple[Loan, ...], RefId | None]
+# The message's loans; for `remote`, the id under which the callee keeps the result; and its mark,
+# if it was sent in an autograd context.
+Note = tuple[tuple[Loan, ...], RefId | None, tuple[Any, ...] | None]
 
 
 class Envelopes:
-    def __init__(self, references: References, borrow: Callable[[Loan], object]) -> None:
-        self._references = references
-        self._borrow = borrow
+    def __init__(
+        self, references: References, traces: Traces, borrow: Callable[[Loan], object]
+    ) -> None:
+        self._references, self._traces, self._borrow = references, traces, borrow
 
     def seal(self, value: object, to: Peer, keep_as: RefId | None = None) -> Packet:
-        packet = pack(value)
+        if (trace := active.get()) is None:
+            packet, mark = pack(value), None
+        else:
+            graded: list[Any] = []
+            packet = pack(value, graded)
+            mark = self._traces.on_send(trace, to, graded)
         loans = self._references.lend(packet, to) if packet.handles else ()
-        if loans or keep_as:
-            packet.set_note((loans, keep_as))
+        if loans or keep_as or mark:
+            packet.set_note((loans, keep_as, mark))
         return packet
 
     def open(self, parcel: Parcel, note: Note | None) -> Any:
-        return unpack(parcel, self.take_loans(note) if note else ())
+        if note is None:
+            return unpack(parcel)
+        if note[2] is None:
+            return unpack(parcel, self.take_loans(note))
+        graded: list[Any] = []
+        value = unpack(parcel, self.take_loans(note), graded)
+        self._traces.on_receive(Mark(*note[2]), graded)
+        return value
 
     def take_loans(self, note: Note) -> list[object]:
         rrefs = [self._borrow(loan) for loan in note[0]]

@@ -12,7 +12,7 @@ from stagewire._native import Packet
 from stagewire.errors import PeerDiedError, StagewireError, ValueGoneError
 from stagewire.rpc.futures import Future
 from stagewire.rpc.ledger import Ledger, LoanId, RefId, first_loan
-from stagewire.transport.codec import pack
+from stagewire.rpc.notices import ABANDON, AUDIT, GRANT, RELEASE, REPORT, notify
 from stagewire.transport.group import Group, Member, Peer
 
 _T = TypeVar("_T")
@@ -21,20 +21,10 @@ Slot = Future[Any]
 # How an RRef travels: its value's id, this loan's id, and its owner's name, rank and id.
 Loan = tuple[RefId, LoanId, str, int, int]
 
-_GRANT, _RELEASE, _ABANDON, _AUDIT, _REPORT = range(5)
 # A witness waits this long to see a suspect's death for itself; only one link may have been cut.
 _DEATH_PATIENCE = 5.0
 # And this long for the suspects' last messages to be opened.
 _DRAIN_PATIENCE = 60.0
-
-
-def _notify(peer: Peer | None, *notice: object) -> None:
-    """A peer that has gone needs no notices."""
-    try:
-        if peer:
-            peer.link.notify(pack(notice))
-    except StagewireError:
-        pass
 
 
 class _Unsent(list[tuple[Peer | None, RefId, LoanId]]):
@@ -42,7 +32,7 @@ class _Unsent(list[tuple[Peer | None, RefId, LoanId]]):
 
     def __del__(self) -> None:
         for owner, ref, loan in self:
-            _notify(owner, _RELEASE, ref, loan)
+            notify(owner, RELEASE, ref, loan)
 
 
 class References:
@@ -80,7 +70,7 @@ class References:
         return self._id, next(numbers)
 
     def abandon(self, owner: Peer, ref: RefId) -> None:
-        _notify(owner, _ABANDON, ref)
+        notify(owner, ABANDON, ref)
 
     def hold(self, owner: Member, ref: RefId, loan: LoanId) -> Slot | None:
         """Take up a loan. At the owner it ends at once, and the slot is returned in its place."""
@@ -93,7 +83,7 @@ class References:
 
     def drop(self, owner: Member, peer: Peer | None, ref: RefId, loan: LoanId) -> None:
         self._held.pop((owner.id, ref, loan), None)
-        _notify(peer, _RELEASE, ref, loan)
+        notify(peer, RELEASE, ref, loan)
 
     def lend(self, packet: Packet, holder: Peer) -> tuple[Loan, ...]:
         """Grant a loan of each RRef in `packet`."""
@@ -104,7 +94,7 @@ class References:
             loan, peer = (self._id, next(self._loans)), self.peer_of(owner)
             unsent.append((peer, ref, loan))
             if slot is None:
-                _notify(peer, _GRANT, ref, loan, holder.member.id)
+                notify(peer, GRANT, ref, loan, holder.member.id)
             else:
                 self._update(self._ledger.lend, ref, slot, loan, holder.member.id)
             loans.append((ref, loan, owner.name, owner.rank, owner.id))
@@ -140,14 +130,14 @@ class References:
 
     def on_notice(self, sender: Peer, notice: tuple[Any, ...]) -> None:
         kind, *fields = notice
-        if kind == _RELEASE:
+        if kind == RELEASE:
             self._update(self._ledger.release, *fields)
-        elif kind == _GRANT:
+        elif kind == GRANT:
             self._update(self._ledger.grant, *fields)
-        elif kind == _ABANDON:
+        elif kind == ABANDON:
             self.begin_creation(*fields)
             self._update(self._ledger.release, fields[0], first_loan(*fields))
-        elif kind == _REPORT:
+        elif kind == REPORT:
             self._update(self._ledger.report, sender.member.id, *fields)
         else:
             threading.Thread(
@@ -171,7 +161,7 @@ class References:
         del freed
         for witness in audit.witnesses if audit else ():
             assert audit
-            _notify(self._group.by_id.get(witness), _AUDIT, audit.number, tuple(audit.suspects))
+            notify(self._group.by_id.get(witness), AUDIT, audit.number, tuple(audit.suspects))
         return result
 
     def _testify(self, owner: Peer, number: int, suspects: tuple[int, ...]) -> None:
@@ -192,4 +182,4 @@ class References:
             for owner_id, ref, loan in self._held.copy()
             if owner_id == owner.member.id and loan[0] in suspects
         ]
-        _notify(owner, _REPORT, number, held)
+        notify(owner, REPORT, number, held)

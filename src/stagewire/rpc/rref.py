@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 from stagewire._native import Handle
 from stagewire.errors import CallTimeoutError, ClosedError, PeerDiedError, StagewireError
 from stagewire.rpc import current
-from stagewire.rpc.calls import Call, Request
+from stagewire.rpc.calls import Call, Request, make_request
 from stagewire.rpc.constants import UNSET_RPC_TIMEOUT
 from stagewire.rpc.directory import WorkerInfo, info_of
 from stagewire.rpc.failures import clone
@@ -124,6 +124,25 @@ class RRef(Handle, Generic[T]):
     def remote(self, timeout: float = UNSET_RPC_TIMEOUT) -> Any:
         """Like `rpc_sync`, but each method returns an RRef to its result."""
         return _Proxy(self._call_remote, timeout)
+
+    def backward(self, dist_autograd_ctx_id: int = -1, retain_graph: bool = False) -> None:
+        """Run a backward pass from the value, a scalar: a distributed one if given a context."""
+        if self._slot is None:
+            if dist_autograd_ctx_id == -1:
+                raise StagewireError("backward() on another worker's RRef needs a context's id")
+            request = make_request(RRef.backward, (self, dist_autograd_ctx_id, retain_graph), None)
+            self._runtime.calls.call(self._link(), request, UNSET_RPC_TIMEOUT)
+            return
+        import torch
+
+        from stagewire.rpc import autograd
+
+        if not isinstance(root := self.local_value(), torch.Tensor):
+            raise StagewireError(f"backward() needs an RRef to a tensor, not {type(root).__name__}")
+        if dist_autograd_ctx_id == -1:
+            torch.autograd.backward(root, retain_graph=retain_graph)
+        else:
+            autograd.backward(dist_autograd_ctx_id, [root], retain_graph)
 
     def __repr__(self) -> str:
         return f"RRef({self._id[0] % 65536:04x}:{self._id[1]}, owned by {self._owner})"

@@ -12,10 +12,12 @@ from stagewire.rpc.collectives import FINISHED, Gatherer, await_quiet, wait_unti
 from stagewire.rpc.directory import Destination, find_peer
 from stagewire.rpc.envelopes import Envelopes
 from stagewire.rpc.ledger import first_loan
+from stagewire.rpc.notices import END_TRACE
 from stagewire.rpc.options import TensorPipeRpcBackendOptions, seconds
 from stagewire.rpc.references import Loan, References
 from stagewire.rpc.rref import RRef
 from stagewire.rpc.server import Server, reset_thread_state
+from stagewire.rpc.tracing import Traces
 from stagewire.transport.codec import unpack
 from stagewire.transport.group import Group, Member, Peer
 from stagewire.transport.joining import join
@@ -31,11 +33,17 @@ class Runtime:
             name, plan.rank, options.num_worker_threads, seconds(options.peer_timeout)
         )
         self.references = References(group)
-        self.envelopes = Envelopes(self.references, self._borrow)
+        self.traces = Traces(group)
+        self.envelopes = Envelopes(self.references, self.traces, self._borrow)
         self.calls = Calls(self.envelopes, options.rpc_timeout)
         self.gatherer = Gatherer(group.me, self.envelopes)
-        self._server = Server(group.me, self.references, self.envelopes)
-        group.on_close += self.references.clear, self._server.stop, self.calls.settle_all
+        self._server = Server(group.me, self.references, self.traces, self.envelopes)
+        group.on_close += (
+            self.references.clear,
+            self.traces.clear,
+            self._server.stop,
+            self.calls.settle_all,
+        )
         join(group, plan, seconds(options.init_timeout), include_self=True)
 
     def serve(self) -> None:
@@ -69,7 +77,12 @@ class Runtime:
             del counts["lending_received"]
             how = {"channel": peer.channel, "fallback_reason": peer.reason, "alive": peer.alive}
             peers[peer.member.name] = how | counts
-        return {"peers": peers, "pool": pool_use(), "rrefs": self.references.counts()}
+        return {
+            "peers": peers,
+            "pool": pool_use(),
+            "rrefs": self.references.counts(),
+            "autograd_contexts": len(self.traces),
+        }
 
     def shutdown(self, graceful: bool, timeout: float) -> None:
         deadline = time.monotonic() + seconds(timeout)
@@ -137,9 +150,14 @@ class Runtime:
         if peer is None or group.closed:
             return None
         if kind == NOTICE:
-            self.references.on_notice(peer, unpack(task))
+            notice = unpack(task)
+            if notice[0] == END_TRACE:
+                self.traces.end(notice[1])
+            else:
+                self.references.on_notice(peer, notice)
         elif kind == LOST:
             self.references.on_lost(peer)
+            self.traces.on_lost(peer.member.id)
             group.drop(peer, replaceable=self._open_group)
         else:  # a stray reply, whose RRefs are given back as they are dropped here
             self.envelopes.take_loans(task.note)

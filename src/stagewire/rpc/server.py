@@ -4,16 +4,18 @@ import sys
 import threading
 from collections.abc import Coroutine
 from contextlib import suppress
+from contextvars import copy_context
 from types import CoroutineType
 from typing import TYPE_CHECKING, Any
 
 from stagewire._native import Parcel
 from stagewire.errors import ClosedError, PeerError
-from stagewire.rpc.envelopes import Envelopes
+from stagewire.rpc.envelopes import Envelopes, Note
 from stagewire.rpc.failures import describe, rebuild
 from stagewire.rpc.functions import MARK
 from stagewire.rpc.futures import Future
 from stagewire.rpc.references import References, Slot
+from stagewire.rpc.tracing import Mark, Traces, active
 from stagewire.transport.codec import pack
 from stagewire.transport.group import Member, Peer
 from stagewire.transport.names import find
@@ -23,9 +25,11 @@ if TYPE_CHECKING:
 
 
 class Server:
-    def __init__(self, me: Member, references: References, envelopes: Envelopes) -> None:
+    def __init__(
+        self, me: Member, references: References, traces: Traces, envelopes: Envelopes
+    ) -> None:
         self._me = me
-        self._references = references
+        self._references, self._traces = references, traces
         self._seal, self._open = envelopes.seal, envelopes.open
         self._loop: EventLoop | None = None
         self._loop_lock = threading.Lock()
@@ -33,6 +37,14 @@ class Server:
     def serve(self, task: Parcel, caller: Peer | None) -> None:
         """`caller` is None if it has been lost since it sent the request."""
         note = task.note
+        if note and note[2] and (trace := self._traces.enter(Mark(*note[2]))):
+            active.set(trace)
+            with trace.scope():
+                self._execute(task, note, caller)
+        else:
+            self._execute(task, note, caller)
+
+    def _execute(self, task: Parcel, note: Note | None, caller: Peer | None) -> None:
         slot = self._references.begin_creation(note[1]) if note and note[1] else None
         try:
             target, args, kwargs = self._open(task, note)
@@ -84,7 +96,9 @@ class Server:
         if future.done():
             answer(future)
         else:
-            future.add_done_callback(answer)
+            # torch's futures would run the callback in the context of whoever completes them.
+            context = copy_context()
+            future.add_done_callback(lambda done: context.run(answer, done))
 
     def _answer(
         self,

@@ -62,11 +62,14 @@ class _PacketPickler(_Pickler):
 
     def __init__(self, file: _Chunks, packet: Packet) -> None:
         self.persistent_id = packet.attach
+        self.graded: list[Any] = []  # of the tensors that were rebuilt
         super().__init__(file, protocol=5)
 
     def reducer_override(self, value: Any) -> Any:
         torch, numpy = sys.modules.get("torch"), sys.modules.get("numpy")
         if issubclass(type(value), getattr(torch, "Tensor", ())):
+            if value.requires_grad:
+                self.graded.append(value)
             return _module("torch_tensors").reduce_tensor(value)
         if type(value) is getattr(numpy, "ndarray", None):
             return _module("numpy_arrays").reduce_array(value)
@@ -82,21 +85,36 @@ class _PacketUnpickler(pickle.Unpickler):
         super().__init__(io.BytesIO(data))
 
 
-def pack(value: object) -> Packet:
+def pack(value: object, graded: list[Any] | None = None) -> Packet:
+    """`graded` receives the value's tensors that require gradients, in `unpack`'s order."""
     packet = pack_plain(value)
     if packet is None:
         packet, chunks = Packet(), _Chunks()
-        _PacketPickler(chunks, packet).dump(value)
+        pickler = _PacketPickler(chunks, packet)
+        # The list fills while the value is being pickled, and so before its own turn comes.
+        pickler.dump((value, pickler.graded))
         packet.set_pickle(b"".join(chunks))
+        if graded is not None:
+            graded += pickler.graded
+    if graded is not None:
+        graded += _requiring_grad(packet.arrays)
     return packet
 
 
-def unpack(parcel: Parcel, handles: Sequence[object] = ()) -> Any:
+def unpack(parcel: Parcel, handles: Sequence[object] = (), graded: list[Any] | None = None) -> Any:
     """The parcel's value. `handles` stand in for the sender's `packet.handles`, in order."""
     data = parcel.take_pickle()
     if data is None:
-        return parcel.plain(handles)
-    return _PacketUnpickler(data, [*parcel.arrays, *reversed(handles)]).load()
+        value, rebuilt = parcel.plain(handles), ()
+    else:
+        value, rebuilt = _PacketUnpickler(data, [*parcel.arrays, *reversed(handles)]).load()
+    if graded is not None:
+        graded += *rebuilt, *_requiring_grad(parcel.arrays)
+    return value
+
+
+def _requiring_grad(arrays: list[Any]) -> list[Any]:
+    return [array for array in arrays if getattr(array, "requires_grad", False)]
 
 
 def dumps(value: object) -> bytes:

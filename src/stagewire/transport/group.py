@@ -32,6 +32,7 @@ class Peer:
     link: Link
     channel: str
     reason: str
+    inbox: Link  # where its stream values arrive: `link`, or the far end of a link to oneself
 
     @property
     def alive(self) -> bool:
@@ -59,8 +60,8 @@ class Group:
             # multiprocessing's forked children end without running atexit's functions.
             self._finalizer = util.Finalize(None, self._at_exit, exitpriority=0)
 
-    def add(self, member: Member, choice: Choice) -> Peer:
-        peer = Peer(member, choice.link, choice.channel, choice.reason)
+    def add(self, member: Member, choice: Choice, inbox: Link | None = None) -> Peer:
+        peer = Peer(member, choice.link, choice.channel, choice.reason, inbox or choice.link)
         for old in self.by_rank.get(member.rank), self.by_name.get(member.name):
             if old and member.name:
                 self._unlist(old)
@@ -70,7 +71,7 @@ class Group:
 
     def add_self(self) -> None:
         choice, far_end = link_to_self(self.endpoint, str(self.me))
-        self.by_link[far_end.key] = self.add(self.me, choice)
+        self.by_link[far_end.key] = self.add(self.me, choice, far_end)
 
     def look_again(self, table: dict[int, Peer], key: int) -> Peer | None:
         """For a peer that has been heard from, or heard of, while it was being added."""

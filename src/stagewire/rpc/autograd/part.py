@@ -1,0 +1,194 @@
+"""One worker's part of a backward pass: a single run of torch's engine over all of its graph.
+
+Running the engine once for each gradient that arrives would revisit shared nodes, exponentially
+often in a chain of diamonds. Here every Tap is a root of the same run, and blocks until its
+gradient comes. The engine picks the ready node with the highest sequence number, so Taps are given
+the lowest ones, in the order of their clocks: a worker blocks only when it has nothing else to do,
+and then on the Tap that it sent last. That cannot deadlock, as a Tap's gradient depends only on
+Taps with later clocks.
+"""
+
+import functools
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from stagewire.errors import PeerDiedError, StagewireError
+from stagewire.rpc.autograd.ddp import average_where_replicated
+from stagewire.rpc.autograd.edges import ANCHOR, Graft
+from stagewire.rpc.collectives import tag_for
+from stagewire.rpc.tracing import MessageId, Trace
+from stagewire.transport.codec import pack, unpack
+
+if TYPE_CHECKING:
+    from stagewire.rpc.runtime import Runtime
+
+# A tensor that crossed between workers: its message, and its place in it.
+Crossing = tuple[MessageId, int]
+
+_GRAFT: Any = Graft._backward_cls
+_LEAF: Any = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
+
+
+class FailedElsewhereError(StagewireError):
+    """A gradient will not come, because the pass has failed on another worker."""
+
+
+class Part:
+    def __init__(self, runtime: "Runtime", trace: Trace, id: int) -> None:
+        self._runtime, self._trace, self._id = runtime, trace, id
+        self._roots: list[Tensor] = []
+        self._taps: dict[Crossing, Tensor] = {}
+        self._nodes: set[Any] = set()
+        self._leaves: list[Tensor] = []
+        self._crossings: set[Crossing] = set()
+        self._unsent: dict[MessageId, Any] = {}  # Grafts that owe their gradients
+        self._senders: dict[MessageId, Any] = {}  # the peers that owe us gradients
+        self._received: dict[MessageId, list[Tensor | None]] = {}
+
+    # Planning: finding the nodes that the roots really depend on. Both return new crossings.
+
+    def add_roots(self, roots: list[Tensor]) -> list[Crossing]:
+        self._roots = roots
+        edges = map(torch.autograd.graph.get_gradient_edge, roots)
+        return self._explore((edge.node, edge.output_nr) for edge in edges)
+
+    def add_taps(self, crossings: list[Crossing]) -> list[Crossing]:
+        edges: list[Any] = []
+        for message, index in crossings:
+            self._senders[message], ends = self._trace.sent[message]
+            end = self._taps[message, index] = ends[index]
+            edges += end.grad_fn.next_functions
+        return self._explore(edges)
+
+    def _explore(self, edges: Iterable[tuple[Any, int]]) -> list[Crossing]:
+        stack, nodes, found = list(edges), self._nodes, []
+        while stack:
+            node, index = stack.pop()
+            if (kind := type(node)) is _GRAFT:
+                if node.context != self._trace.id:
+                    raise StagewireError(
+                        "the graph includes a tensor that was received in another autograd "
+                        "context; detach() tensors that are kept from one context to the next"
+                    )
+                self._unsent[node.message] = node
+                if (crossing := (node.message, index)) not in self._crossings:
+                    self._crossings.add(crossing)
+                    found.append(crossing)
+                nodes.add(node)
+            elif node is not None and node not in nodes:
+                nodes.add(node)
+                if kind is _LEAF:
+                    self._leaves.append(node.variable)
+                stack += node.next_functions
+        return found
+
+    # Running
+
+    def run(self, retain_graph: bool, fill_grad: bool) -> None:
+        grafts = list(self._unsent.values())
+        try:
+            self._connect(grafts)
+            try:
+                gradients = self._differentiate(retain_graph, fill_grad)
+            finally:
+                for node in grafts:
+                    node.send = None
+                for end in self._taps.values():
+                    end.grad_fn.receive = None  # type: ignore[union-attr]
+        except BaseException as error:
+            if "modified by an inplace operation" in str(error):
+                error.add_note(
+                    "If that is a weight, another trainer's optimizer step has probably come "
+                    "between this forward pass and its backward pass. Open the context with "
+                    "context(snapshot_weights=True) to use the weights of the forward pass."
+                )
+            self._give_up(wait=isinstance(error, Exception))
+            raise
+        self._keep(gradients, fill_grad)
+
+    def _connect(self, grafts: list[Any]) -> None:
+        if any(node.send for node in grafts):
+            raise StagewireError("another backward pass is running through the same graph")
+        for node in grafts:
+            node.send = functools.partial(self._send, node.message)
+        count = len(self._taps)
+        for node in self._nodes if count else ():
+            if node._sequence_nr() < count:
+                node._set_sequence_nr(count)
+        for order, crossing in enumerate(sorted(self._taps)):
+            node = self._taps[crossing].grad_fn
+            node._set_sequence_nr(order)  # type: ignore[union-attr]
+            node.receive = functools.partial(self._receive, *crossing)  # type: ignore[union-attr]
+
+    def _differentiate(self, retain_graph: bool, fill_grad: bool) -> Iterable[Tensor | None]:
+        roots = [*self._roots, *self._taps.values()]
+        if fill_grad:
+            torch.autograd.backward(roots, retain_graph=retain_graph)
+            return [leaf.grad for leaf in self._leaves]
+        wanted = [*self._leaves, ANCHOR]
+        return torch.autograd.grad(roots, wanted, retain_graph=retain_graph, allow_unused=True)[:-1]
+
+    def _send(self, message: MessageId, gradients: tuple[Tensor | None, ...] | None) -> None:
+        """None tells the peer that the pass has failed."""
+        del self._unsent[message]
+        if (peer := self._runtime.group.by_id.get(message[0])) is None:
+            raise PeerDiedError("a worker that took part in the forward pass has gone")
+        tag = tag_for(self._id, message)
+        peer.link.put(tag, pack(gradients), self._runtime.calls.default_timeout)
+
+    def _receive(self, message: MessageId, index: int) -> Tensor | None:
+        if message not in self._received:
+            if (arrived := self._await(message)) is None:
+                raise FailedElsewhereError("the backward pass has failed on another worker")
+            self._received[message] = list(arrived)
+        # Handed over, so that it is freed as soon as the engine has used it.
+        gradient, self._received[message][index] = self._received[message][index], None
+        return gradient
+
+    def _await(self, message: MessageId) -> Any:
+        link = self._senders.pop(message).inbox
+        return unpack(link.get(tag_for(self._id, message), self._runtime.calls.default_timeout))
+
+    def _give_up(self, wait: bool) -> None:
+        """Let no other worker wait for us, and leave none of their gradients uncollected."""
+        for message in list(self._unsent):
+            with suppress(StagewireError):
+                self._send(message, None)
+        with suppress(StagewireError):
+            while wait and self._senders:
+                self._await(next(iter(self._senders)))
+
+    def _keep(self, gradients: Iterable[Tensor | None], fill_grad: bool) -> None:
+        trace = self._trace
+        found = {
+            leaf: new for leaf, new in zip(self._leaves, gradients, strict=True) if new is not None
+        }
+        if not fill_grad:
+            taken: set[int] = set()
+            with trace.lock:
+                for leaf, new in found.items():
+                    old = trace.gradients.get(leaf)
+                    found[leaf] = _own(new, leaf, taken) if old is None else _add(old, new)
+                trace.gradients.update(found)
+            found = average_where_replicated(found)
+        with trace.lock:
+            trace.gradients.update(found)
+
+
+def _own(gradient: Tensor, leaf: Tensor, taken: set[int]) -> Tensor:
+    """A gradient that can be changed in place: the engine may return views, or one tensor twice."""
+    if gradient.layout is not torch.strided:
+        return gradient.clone()
+    memory = gradient.untyped_storage().data_ptr()
+    if memory in taken or gradient.stride() != leaf.stride():
+        return torch.empty_like(leaf, dtype=gradient.dtype).copy_(gradient)
+    taken.add(memory)
+    return gradient
+
+
+def _add(old: Tensor, new: Tensor) -> Tensor:
+    return new + old if old.is_sparse else old + new  # torch adds sparse to dense, not the reverse
