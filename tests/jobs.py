@@ -4,6 +4,7 @@ They are forked from a server that has already imported torch. A function must b
 of its test module; its result, or its exception with the traceback, comes back to the test.
 """
 
+import faulthandler
 import multiprocessing
 import os
 import signal
@@ -25,6 +26,7 @@ def _main(pipe, environment, function, args):
     os.environ.clear()
     os.environ.update(environment)
     warnings.simplefilter("error")
+    faulthandler.enable()
     try:
         outcome = True, function(*args)
     except BaseException:
@@ -42,7 +44,10 @@ class Process:
 
     def result(self, timeout=PATIENCE):
         """What the function returned, once the process has ended cleanly."""
-        assert self._pipe.poll(timeout), f"process {self.pid} has not finished"
+        if not self._pipe.poll(timeout):
+            self.signal(signal.SIGABRT)  # its stacks appear in the captured output
+            self._process.join(1)
+            raise AssertionError(f"process {self.pid} did not finish")
         try:
             returned, value = cloudpickle.loads(self._pipe.recv_bytes())
         except EOFError:
