@@ -15,6 +15,7 @@ import torch
 from torch import nn, optim
 from torch.optim import lr_scheduler
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 from stagewire import rpc
 from stagewire.errors import PeerError, StagewireError
@@ -249,6 +250,25 @@ def test_groups_and_state_are_those_of_an_ordinary_optimizer(job):
     job.run_rpc(drive, 3, groups_and_plain_state)
 
 
+def hooks():
+    twins, seen = Twins(["w1"]), []
+    ours, theirs = twins.optimizers(optim.SGD, lr=0.1)
+    for when in "pre", "post":
+        for event in "step", "state_dict", "load_state_dict":
+            name = f"{event}_{when}"
+            getattr(ours, f"register_{name}_hook")(lambda *_, name=name: seen.append(name))
+    twins.step(ours, theirs, 0, [0])
+    ours.load_state_dict(ours.state_dict())
+    twins.check()
+    return seen
+
+
+def test_hooks_run_at_the_caller(job):
+    events = "step", "state_dict", "load_state_dict"
+    expected = [f"{event}_{when}" for event in events for when in ("pre", "post")]
+    assert job.run_rpc(drive, 2, hooks)[0] == expected
+
+
 def clipping():
     twins = Twins()
     ours, theirs = twins.optimizers(optim.SGD, lr=0.1)
@@ -288,6 +308,29 @@ def accumulation():
 
 def test_gradients_accumulate_in_grad_over_several_contexts(job):
     job.run_rpc(drive, 3, accumulation)
+
+
+def checkpointed_layer(w, x, reentrant):
+    return checkpoint(lambda x: layer(w, x), x, use_reentrant=reentrant)
+
+
+def recomputation():
+    twins = Twins(["w1"])
+    ours, theirs = twins.optimizers(optim.SGD, lr=0.1)
+    for reentrant in False, True:
+        x = batch(0).requires_grad_()
+        with autograd.context() as context_id:
+            y = rpc.rpc_sync("w1", checkpointed_layer, (twins.rrefs[0], x, reentrant))
+            autograd.backward(context_id, [y.sum()], fill_grad=reentrant)
+            ours.step(None if reentrant else context_id)
+        theirs.zero_grad()
+        layer(twins.plain[0], x).sum().backward()
+        theirs.step()
+        twins.check()
+
+
+def test_parameters_inside_a_checkpoint_are_trained(job):
+    job.run_rpc(drive, 2, recomputation)
 
 
 class YieldingSGD(optim.SGD):

@@ -59,8 +59,10 @@ class DistributedOptimizer(Optimizer):
 
         `.grad` is neither read nor changed, unless `context_id` is None: then it is what is used.
         """
-        _check_context(context_id)
-        self._everywhere("step", context_id, self._settings())
+        if self._optimizer_step_pre_hooks or self._optimizer_step_post_hooks:
+            self.profile_hook_step(DistributedOptimizer._step)(self, context_id)
+        else:
+            self._step(context_id)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Reset `.grad` on the owners. Only `backward(..., fill_grad=True)` calls for it."""
@@ -145,6 +147,13 @@ class DistributedOptimizer(Optimizer):
 
     def __deepcopy__(self, memo: object) -> None:
         raise TypeError("a DistributedOptimizer cannot be copied; use its state_dict()")
+
+    def _patch_step_function(self) -> None:
+        """torch's wrapper costs half as much as a small step, and each owner's has it already."""
+
+    def _step(self, context_id: int | None) -> None:
+        _check_context(context_id)
+        self._everywhere("step", context_id, self._settings())
 
     def _rrefs(self) -> list[RRef[Any]]:
         return [rref for group in self.param_groups for rref in group["params"]]
