@@ -39,7 +39,8 @@ def move(value: Any, device: torch.device, detach: bool = False) -> Any:
 
 def _to(device: torch.device, detach: bool, value: Any) -> Any:
     if isinstance(value, PackedSequence):
-        return (value._replace(data=value.data.detach()) if detach else value).to(device=device)
+        packed: Any = value._replace(data=value.data.detach()) if detach else value
+        return packed.to(device)
     value = value.detach() if detach else value
     return value if value.is_meta else value.to(device)  # no data to move, and it can travel
 
