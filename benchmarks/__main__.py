@@ -1,7 +1,8 @@
 """Runs every benchmark in turn. Each module also runs alone, with `python -m`."""
 
-from benchmarks import resources, round_trips
+from benchmarks import resources, round_trips, training
 
 if __name__ == "__main__":
     round_trips.main([])
+    training.main()
     resources.main()

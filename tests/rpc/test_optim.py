@@ -322,7 +322,7 @@ def recomputation():
         with autograd.context() as context_id:
             y = rpc.rpc_sync("w1", checkpointed_layer, (twins.rrefs[0], x, reentrant))
             autograd.backward(context_id, [y.sum()], fill_grad=reentrant)
-            ours.step(None if reentrant else context_id)
+            ours.step(context_id)
         theirs.zero_grad()
         layer(twins.plain[0], x).sum().backward()
         theirs.step()

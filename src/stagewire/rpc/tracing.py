@@ -42,6 +42,7 @@ class Trace:
         self.sent: dict[MessageId, tuple[Peer, list[Any]]] = {}  # to whom, and the edges' ends
         self.passes: dict[int, Any] = {}  # backward passes that are being planned
         self.gradients: dict[Any, Any] = {}
+        self.filled_grad = False  # a pass has written to `.grad` here
 
     def scope(self) -> AbstractContextManager[object]:
         """To be entered around user code that runs in this context."""

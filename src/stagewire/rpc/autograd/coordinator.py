@@ -6,20 +6,25 @@ loss depends on. Then all workers that have any run their parts at once.
 
 import secrets
 from collections import defaultdict
+from collections.abc import Callable
 from contextvars import Context
-from typing import TYPE_CHECKING
+from functools import partial
+from itertools import chain
+from typing import TYPE_CHECKING, TypeVar
 
 from torch import Tensor
 
-from stagewire.errors import PeerDiedError, StagewireError
+from stagewire.errors import StagewireError
 from stagewire.rpc import current
-from stagewire.rpc.autograd.part import Crossing, FailedElsewhereError, Part
-from stagewire.rpc.calls import make_request
+from stagewire.rpc.autograd.part import Crossing, FailedElsewhereError, Part, sender_of
+from stagewire.rpc.calls import Call, Request, make_request
 from stagewire.rpc.constants import UNSET_RPC_TIMEOUT
 from stagewire.transport.group import Peer
 
 if TYPE_CHECKING:
     from stagewire.rpc.runtime import Runtime
+
+_T = TypeVar("_T")
 
 
 def run_backward(
@@ -39,23 +44,10 @@ def run_backward(
             )
     id = secrets.randbits(62)
     ours = Part(runtime, trace, id)
-    # The pass's own calls are not part of the forward pass.
-    untraced = Context()
-    others = untraced.run(_plan, runtime, ours, ours.add_roots(roots), context_id, id)
-
+    others = _plan(runtime, ours, ours.add_roots(roots), context_id, id)
+    # No time limit: each part has one for every gradient that it waits for.
     request = make_request(_run_part, (context_id, id, retain_graph, fill_grad), None)
-    futures = [untraced.run(runtime.calls.call_async, peer, request, 0) for peer in others]
-    errors: list[Exception] = []
-    for finish in lambda: ours.run(retain_graph, fill_grad), *(future.wait for future in futures):
-        try:
-            finish()
-        except Exception as error:
-            errors.append(error)
-    if errors:
-        try:
-            raise min(errors, key=lambda error: isinstance(error, FailedElsewhereError))
-        finally:
-            errors.clear()
+    _at_once(runtime, dict.fromkeys(others, request), 0, lambda: ours.run(retain_graph, fill_grad))
 
 
 def _plan(
@@ -67,18 +59,56 @@ def _plan(
         by_sender: dict[int, list[Crossing]] = defaultdict(list)
         for crossing in crossings:
             by_sender[crossing[0][0]].append(crossing)
-        local = by_sender.pop(runtime.group.me.id, [])
-        futures = []
-        for sender, theirs in by_sender.items():
-            if (peer := runtime.group.by_id.get(sender)) is None:
-                raise PeerDiedError("a worker that took part in the forward pass has gone")
-            others.add(peer)
-            request = make_request(_plan_part, (context_id, id, theirs), None)
-            futures.append(runtime.calls.call_async(peer, request, UNSET_RPC_TIMEOUT))
-        crossings = ours.add_taps(local)
-        for future in futures:
-            crossings += future.wait()
+        local = partial(ours.add_taps, by_sender.pop(runtime.group.me.id, []))
+        requests = {
+            sender_of(runtime, sender): make_request(_plan_part, (context_id, id, theirs), None)
+            for sender, theirs in by_sender.items()
+        }
+        others.update(requests)
+        crossings = list(chain(*_at_once(runtime, requests, UNSET_RPC_TIMEOUT, local)))
     return others
+
+
+def _at_once(
+    runtime: "Runtime", requests: dict[Peer, Request], timeout: float, local: Callable[[], _T]
+) -> list[_T]:
+    """Run `local` while the peers run their requests. All finish before a failure is raised.
+
+    Futures would do, but each would wake a worker thread to be completed.
+    """
+    calls: list[Call] = []
+    results: list[_T] = []
+    errors: list[Exception] = []
+
+    def start(peer: Peer, request: Request) -> None:
+        # The pass's own calls are no part of the forward pass.
+        calls.append(Context().run(runtime.calls.start, peer, request, timeout, None))
+
+    def finish(call: Call) -> None:
+        reply = call.collect()
+        assert reply
+        results.append(runtime.calls.result(reply))
+
+    def attempt(step: Callable[..., None], *args: object) -> None:
+        try:
+            step(*args)
+        except Exception as error:
+            errors.append(error)
+
+    try:
+        for peer, request in requests.items():
+            attempt(start, peer, request)
+        attempt(lambda: results.append(local()))
+        for call in calls:
+            attempt(finish, call)
+        if errors:
+            raise min(errors, key=lambda error: isinstance(error, FailedElsewhereError))
+    except BaseException:
+        for call in calls:
+            call.peer.link.forget(call.id)
+        errors.clear()  # their tracebacks hold this frame
+        raise
+    return results
 
 
 def _plan_part(context_id: int, id: int, crossings: list[Crossing]) -> list[Crossing]:

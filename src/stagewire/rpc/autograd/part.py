@@ -22,6 +22,7 @@ from stagewire.rpc.autograd.edges import ANCHOR, Graft
 from stagewire.rpc.collectives import tag_for
 from stagewire.rpc.tracing import MessageId, Trace
 from stagewire.transport.codec import pack, unpack
+from stagewire.transport.group import Peer
 
 if TYPE_CHECKING:
     from stagewire.rpc.runtime import Runtime
@@ -37,6 +38,12 @@ class FailedElsewhereError(StagewireError):
     """A gradient will not come, because the pass has failed on another worker."""
 
 
+def sender_of(runtime: "Runtime", id: int) -> Peer:
+    if peer := runtime.group.by_id.get(id):
+        return peer
+    raise PeerDiedError("a worker that took part in the forward pass has gone")
+
+
 class Part:
     def __init__(self, runtime: "Runtime", trace: Trace, id: int) -> None:
         self._runtime, self._trace, self._id = runtime, trace, id
@@ -46,7 +53,7 @@ class Part:
         self._leaves: list[Tensor] = []
         self._crossings: set[Crossing] = set()
         self._unsent: dict[MessageId, Any] = {}  # Grafts that owe their gradients
-        self._senders: dict[MessageId, Any] = {}  # the peers that owe us gradients
+        self._senders: dict[MessageId, Peer] = {}  # the peers that owe us gradients
         self._received: dict[MessageId, list[Tensor | None]] = {}
 
     # Planning: finding the nodes that the roots really depend on. Both return new crossings.
@@ -135,8 +142,7 @@ class Part:
     def _send(self, message: MessageId, gradients: tuple[Tensor | None, ...] | None) -> None:
         """None tells the peer that the pass has failed."""
         del self._unsent[message]
-        if (peer := self._runtime.group.by_id.get(message[0])) is None:
-            raise PeerDiedError("a worker that took part in the forward pass has gone")
+        peer = sender_of(self._runtime, message[0])
         tag = tag_for(self._id, message)
         peer.link.put(tag, pack(gradients), self._runtime.calls.default_timeout)
 
@@ -177,6 +183,7 @@ class Part:
             found = average_where_replicated(found)
         with trace.lock:
             trace.gradients.update(found)
+            trace.filled_grad |= fill_grad
 
 
 def _own(gradient: Tensor, leaf: Tensor, taken: set[int]) -> Tensor:

@@ -5,7 +5,7 @@ shards report fits together.
 """
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from torch.utils._pytree import tree_map_only
 
 from stagewire.errors import StagewireError
-from stagewire.rpc import autograd
+from stagewire.rpc import current
 from stagewire.rpc.rref import RRef
 
 _T = TypeVar("_T")
@@ -91,7 +91,7 @@ class Shard:
             if context_id is None:
                 self.optimizer.step()
                 return
-            gradients = _gradients_in(context_id)
+            gradients = _gradients_in(context_id, self._parameters())
             kept = [(parameter, parameter.grad) for parameter in self._parameters()]
             try:
                 for parameter, _ in kept:
@@ -163,7 +163,7 @@ class Shard:
         parameters = dict.fromkeys(self._parameters())
         if context_id is None:
             return [parameter.grad for parameter in parameters if parameter.grad is not None]
-        gradients = _gradients_in(context_id)
+        gradients = _gradients_in(context_id, parameters)
         return [gradients[parameter] for parameter in parameters if parameter in gradients]
 
 
@@ -173,11 +173,15 @@ def _group_of(share: Share) -> dict[str, Any]:
     }
 
 
-def _gradients_in(context_id: int) -> dict[Tensor, Tensor]:
+def _gradients_in(context_id: int, parameters: Iterable[Tensor]) -> dict[Tensor, Tensor]:
     try:
-        return autograd.get_gradients(context_id)
+        trace = current.runtime().traces.get(context_id)
     except StagewireError:  # the caller has the context, so this worker just took no part in it
         return {}
+    # A reentrant checkpoint hides its parameters from the context, but does fill their `.grad`.
+    filled = {p: p.grad for p in parameters if p.grad is not None} if trace.filled_grad else {}
+    with trace.lock:
+        return filled | trace.gradients
 
 
 def _copied(value: _T) -> _T:
