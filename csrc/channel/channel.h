@@ -35,6 +35,8 @@ class Channel {
   virtual void watch(const Epoll& epoll, uint64_t key) = 0;
   // Passes on an event that `epoll` reported.
   virtual void notice(uint32_t events) = 0;
+  // Looks for an end of the stream that read() alone would miss while nobody waits on `epoll`.
+  virtual void probe() = 0;
   // After a report, the channel may stay silent until it is armed again. arm() also reports bytes
   // that are already there. disarm() spares the watcher while another thread reads.
   virtual void arm() = 0;
@@ -54,12 +56,15 @@ class Carrier {
 
   // Captures `source`, or queues its capture on source.stream. Returns nothing to decline it.
   virtual std::optional<uint64_t> send(const Source& source) = 0;
-  // Redeems a ticket. Calls `arrived` once: now, or later from any thread.
+  // Redeems a ticket. Calls `arrived` once: now, or later from any thread. `arrived` never blocks
+  // and never calls the carrier, so it may be called under the carrier's own locks.
   virtual void receive(uint64_t ticket, size_t size, Device device, Arrived arrived) = 0;
+  // Bytes that were sent and that the peer has not taken over yet; none after close().
+  virtual uint64_t undelivered() const = 0;
 
   // Gives back memory that has been unused since before `time`.
   virtual void trim(Time time) = 0;
-  // No call of `arrived` starts after this returns.
+  // The link has failed. Transfers under way are dropped, and `arrived` need not be called.
   virtual void close() = 0;
 };
 

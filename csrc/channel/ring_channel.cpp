@@ -1,5 +1,6 @@
 #include "channel/ring_channel.h"
 
+#include <poll.h>
 #include <sys/socket.h>
 
 #include <cstring>
@@ -17,6 +18,16 @@ constexpr size_t kStride = kRing / 4;
 // Control::reader. Each side stores its own word and then loads the other's, sequentially
 // consistent, so either the writer sees the wish or the reader sees the bytes.
 enum Wish : uint32_t { kPolling, kRingTheBell, kWakeTheFutex };
+
+// Control::writer_asleep. Several writers may sleep on it, so a wake-up counts the word on instead
+// of clearing it: one writer cannot then restore the value that another is about to sleep on.
+constexpr uint32_t kWriterAsleep = 1;
+
+void wake_writers(Futex& word) {
+  for (uint32_t was = word; !word.compare_exchange_weak(was, (was | kWriterAsleep) + 1);) {
+  }
+  futex_wake(word);
+}
 
 // Calls copy(ring, piece, size) over up to `limit` bytes of `pieces`, from `position` on.
 template <class Copy>
@@ -82,9 +93,7 @@ size_t RingChannel::read(std::span<const iovec> into) {
                [](auto ring, auto piece, size_t n) { std::memcpy(piece, ring, n); });
   read_.store(position + moved, std::memory_order_relaxed);
   control.read.store(position + moved);
-  if (control.writer_asleep.load() && control.writer_asleep.exchange(0)) {
-    futex_wake(control.writer_asleep);
-  }
+  if (control.writer_asleep.load() & kWriterAsleep) wake_writers(control.writer_asleep);
   return moved;
 }
 
@@ -94,8 +103,8 @@ bool RingChannel::wait_writable(Time until) {
   for (Spin spin; spin.again();) {
     if (writable()) return true;
   }
-  control.writer_asleep = 1;
-  return writable() || futex_wait(control.writer_asleep, 1, until);
+  const uint32_t seen = control.writer_asleep |= kWriterAsleep;
+  return writable() || futex_wait(control.writer_asleep, seen, until);
 }
 
 bool RingChannel::readable() const { return ended_ || in_.control->written.load() != read_; }
@@ -127,6 +136,11 @@ void RingChannel::notice(uint32_t events) {
   if (events & (EPOLLRDHUP | EPOLLHUP | EPOLLERR)) end();
 }
 
+void RingChannel::probe() {
+  pollfd socket{socket_.get(), POLLRDHUP, 0};
+  if (poll(&socket, 1, 0) > 0) end();
+}
+
 void RingChannel::arm() {
   in_.control->reader = kRingTheBell;
   if (readable()) in_.bell.ring();
@@ -137,8 +151,7 @@ void RingChannel::disarm() { in_.control->reader.store(kPolling, std::memory_ord
 void RingChannel::end() {
   ended_ = true;
   interrupt();
-  out_.control->writer_asleep = 0;
-  futex_wake(out_.control->writer_asleep);
+  wake_writers(out_.control->writer_asleep);
 }
 
 void RingChannel::shut_down() {

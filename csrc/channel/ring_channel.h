@@ -29,6 +29,7 @@ class RingChannel final : public Channel {
   void interrupt() override;
   void watch(const Epoll& epoll, uint64_t key) override;
   void notice(uint32_t events) override;
+  void probe() override;
   void arm() override;
   void disarm() override;
   size_t undelivered() const override { return 0; }

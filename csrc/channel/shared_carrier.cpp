@@ -10,6 +10,7 @@ std::optional<uint64_t> SharedCarrier::send(const Source& source) {
   std::byte* block = out_->allocate(source.size);
   if (!block) return std::nullopt;
   source.copy_to(block);
+  sent_.fetch_add(source.size, std::memory_order_relaxed);
   return uint64_t(block - out_->region().arena().data());
 }
 
@@ -25,12 +26,19 @@ void SharedCarrier::receive(uint64_t ticket, size_t size, Device device, Arrived
   arrived(std::move(buffer));
 }
 
+uint64_t SharedCarrier::undelivered() const {
+  if (closed_) return 0;
+  const uint64_t sent = sent_.load(std::memory_order_relaxed);
+  return sent - std::min(sent, out_->region().control().adopted.load(std::memory_order_relaxed));
+}
+
 void SharedCarrier::trim(Time time) {
   out_->trim(time);
   in_->sweep();
 }
 
 void SharedCarrier::close() {
+  closed_ = true;
   out_->close();
   in_->close();
 }

@@ -17,6 +17,7 @@ class SharedCarrier final : public Carrier {
 
   std::optional<uint64_t> send(const Source& source) override;
   void receive(uint64_t ticket, size_t size, Device device, Arrived arrived) override;
+  uint64_t undelivered() const override;
   void trim(Time time) override;
   void close() override;
 
@@ -24,6 +25,8 @@ class SharedCarrier final : public Carrier {
   const std::shared_ptr<Arena> out_;
   const std::shared_ptr<Leases> in_;
   const std::shared_ptr<PrivatePool> pool_;
+  std::atomic<uint64_t> sent_ = 0;
+  std::atomic<bool> closed_ = false;
 };
 
 }  // namespace stagewire

@@ -18,6 +18,7 @@ class TcpChannel final : public Channel {
   void interrupt() override { interrupted_.ring(); }
   void watch(const Epoll& epoll, uint64_t key) override;
   void notice(uint32_t) override {}
+  void probe() override {}
   void arm() override;
   void disarm() override;
   size_t undelivered() const override;

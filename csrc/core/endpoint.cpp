@@ -57,6 +57,7 @@ bool Endpoint::wait_for_task(bool expect_more) {
 }
 
 void Endpoint::lead(bool expect_more) {
+  std::lock_guard lock(leading_);
   Scheduler& scheduler = hub_->scheduler;
   Duration budget = Spin::kUsual;
   for (const HotLink& hot : hot_) budget = std::max(budget, hot.link->worth_spinning());
@@ -114,9 +115,11 @@ void Endpoint::monitor() {
       hub_->pool->trim(time - BlockCache::kLongestStay);
     }
     auto [tick_again, links_unread] = hub_->scheduler.supervise();
+    const bool late_arrival = hub_->late_arrival.exchange(false);
     Time next = next_beat;
     for (const auto& link : links()) {
       if (links_unread && !link->watch().held()) link->pump();
+      if (late_arrival) link->deliver_late_arrivals();
       if (beating) link->heartbeat(beat, longest_silence_);
       tick_again |= link->flush() > 0;
       next = std::min(next, link->expire_calls(time));
@@ -137,7 +140,7 @@ void Endpoint::disconnect(const std::string& reason) {
     size_t left = 0;
     for (const auto& link : open) {
       link->pump();
-      if (!link->failed()) left += link->flush() + link->channel().undelivered();
+      left += link->undelivered();
     }
     if (!left) break;
     if (left < least) least = left, progress = now();
@@ -152,7 +155,10 @@ void Endpoint::stop() {
   hub_->alarm.set_by(Time{});
   monitor_.join();
   hub_->pool->close();
+  // Failed links keep descriptors and mappings for as long as anything refers to them.
   links();
+  std::lock_guard lock(leading_);
+  hot_.clear();
 }
 
 }  // namespace stagewire

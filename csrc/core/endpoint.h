@@ -47,7 +47,8 @@ class Endpoint {
   uint64_t last_key_ = Hub::kBellKey;
   bool disconnected_ = false;
 
-  // The leader's own.
+  // Held by the leader while it reads. Only stop() ever waits for it.
+  std::mutex leading_;
   std::vector<HotLink> hot_;
   Time last_poll_{};
 

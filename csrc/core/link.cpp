@@ -3,8 +3,6 @@
 namespace stagewire {
 namespace {
 
-// One pump() reads about this much at most, so that a busy link does not starve the others.
-constexpr size_t kMostPerPump = size_t(256) << 10;
 // Looking for expired calls visits them all, so it is done no more often than this.
 constexpr Duration kExpiryGrain = 5ms;
 // For guessing how long the peer takes to copy an answer. Beyond this size, a wake-up is
@@ -19,22 +17,6 @@ struct AtExit {
 template <class Action>
 AtExit(Action) -> AtExit<Action>;
 
-Error name_peer(const Error& why, const std::string& peer) {
-  const std::string detail = why.what();
-  switch (why.fault) {
-    case Fault::peer_died:
-      return {why.fault, peer + " died, or its link was cut (" + detail + ")"};
-    case Fault::peer_silent:
-      return {why.fault, peer + " is frozen or unreachable: " + detail};
-    case Fault::peer_closed:
-      return {why.fault, peer + " has left" + (detail.empty() ? "" : ": " + detail)};
-    case Fault::protocol:
-      return {why.fault, "the link to " + peer + " was dropped, because " + detail};
-    default:
-      return {why.fault, "the link to " + peer + " is closed: " + detail};
-  }
-}
-
 }  // namespace
 
 Link::Link(std::shared_ptr<Hub> hub, uint64_t key, std::string peer, Route route)
@@ -44,9 +26,9 @@ Link::Link(std::shared_ptr<Hub> hub, uint64_t key, std::string peer, Route route
       route_(std::move(route)),
       watch_(*route_.channel),
       writer_(*route_.channel, route_.carriers, *hub_->pool),
-      reader_(*route_.channel, route_.carriers, *hub_->pool, [this] {
-        read_again_ = true;
-        pump();
+      reader_(*route_.channel, route_.carriers, *hub_->pool, [hub = hub_] {
+        hub->late_arrival = true;
+        hub->alarm.set_by(now());
       }) {}
 
 // Calls
@@ -250,7 +232,7 @@ void Link::send(const Outgoing& message, Patience& patience) {
     const Kind kind = message.header.kind;
     if (kind == Kind::reply || kind == Kind::failure) ++calls_answered_;
   } catch (const Error& why) {
-    if (why.fault == Fault::timeout) throw timed_out("it to read earlier messages");
+    if (why.fault == Fault::timeout) throw timed_out("it to read what is sent to it");
     write_failed(why);
     throw *failure();
   }
@@ -274,6 +256,11 @@ size_t Link::flush() {
   return failed() ? 0 : writer_.backlog();
 }
 
+uint64_t Link::undelivered() {
+  const uint64_t left = flush() + writer_.in_carriers() + channel().undelivered();
+  return failed() ? 0 : left;
+}
+
 void Link::write_failed(const Error& why) {
   // The peer's last messages may still be unread, its goodbye among them.
   std::lock_guard lock(reading_);
@@ -283,6 +270,7 @@ void Link::write_failed(const Error& why) {
 }
 
 void Link::heartbeat(Duration interval, Duration longest_silence) {
+  channel().probe();
   pump();
   // Counting beats, not time, forgives the peer for a pause of this process or the whole machine.
   silent_for_ = heard_.exchange(false) ? Duration::zero() : silent_for_ + interval;
@@ -298,117 +286,9 @@ void Link::heartbeat(Duration interval, Duration longest_silence) {
   }
 }
 
-void Link::say_goodbye(std::string_view reason) { send_control({{.kind = Kind::goodbye}, reason}); }
-
-// Reading
-
-bool Link::pump() {
-  bool any = false;
-  do {
-    // Whoever is reading will see `read_again_` once it has finished.
-    std::unique_lock lock(reading_, std::try_to_lock);
-    if (!lock) break;
-    if (read_again_.load(std::memory_order_relaxed)) read_again_ = false;
-    any |= read_some();
-  } while (read_again_);
-  return any;
-}
-
-bool Link::read_some() {
-  if (failed()) return false;
-  size_t total = 0;
-  try {
-    for (bool more = true; more && total < kMostPerPump;) {
-      const size_t size = reader_.read();
-      total += size;
-      while (MessagePtr message = reader_.pop()) deliver(std::move(message));
-      more = size && reader_.midway();
-    }
-    if (total) {
-      midway_.store(reader_.midway(), std::memory_order_relaxed);
-      heard_.store(true, std::memory_order_relaxed);
-    }
-  } catch (const Error& why) {
-    end_reading(why);
-  } catch (const std::bad_alloc&) {
-    end_reading({Fault::protocol, "there is not enough memory here for what it sent"});
-  }
-  return total;
-}
-
-void Link::deliver(MessagePtr message) {
-  const MessageHeader header = message->header;
-  Lock lock(mutex_);
-  if (header.kind <= Kind::notice) {
-    counts_.lending_received += header.lends;
-    counts_.bytes_received += message->cost - kOverhead * (1 + header.tensor_count);
-  }
-  switch (header.kind) {
-    case Kind::request:
-      ++counts_.calls_received;
-      return submit(Task::Type::request, std::move(message));
-    case Kind::reply:
-    case Kind::failure: {
-      const auto call = calls_.find(header.id);
-      if (call == calls_.end() || is_settled(call->second)) return drop_reply(std::move(message));
-      if (call->second.forgotten) {
-        calls_.erase(call);
-        return drop_reply(std::move(message));
-      }
-      call->second.reply = std::move(message);
-      return announce(header.id, call->second);
-    }
-    case Kind::stream:
-      streams_[header.id].push_back(std::move(message));
-      wake(Waiter::For::stream, header.id);
-      return;
-    case Kind::notice:
-      return submit(Task::Type::notice, std::move(message));
-    case Kind::credit: {
-      const size_t window = window_of(header.depth, header.large);
-      require(header.id <= spent_[window], "it gave credit for more than it was sent");
-      spent_[window] -= header.id;
-      wake(Waiter::For::credit, window);
-      return;
-    }
-    case Kind::heartbeat:
-      return;
-    case Kind::goodbye:
-      throw Error(Fault::peer_closed, message->payload);
-  }
-}
-
-void Link::submit(Task::Type type, MessagePtr message) {
-  const MessageHeader header = message->header;
-  ++tasks_;
-  hub_->scheduler.submit({type, shared_from_this(), std::move(message), header.id, header.depth});
-}
-
-// Failing
-
-void Link::fail(const Error& why) {
-  std::lock_guard lock(reading_);
-  end_reading(why);
-}
-
-// The one failure path. `reading_` is held, so nothing is delivered after it.
-void Link::end_reading(const Error& why) {
-  {
-    Lock lock(mutex_);
-    if (failure_) return;
-    for (const auto& [id, call] : calls_) {
-      if (!is_settled(call)) announce(id, call);
-    }
-    failure_ = name_peer(why, peer_);
-    failed_ = true;
-    for (Waiter* waiter : waiters_) waiter->wake();
-    hub_->scheduler.submit({Task::Type::lost, shared_from_this()});
-  }
-  channel().shut_down();
-  reader_.drop_unfinished();
-  midway_ = false;
-  for (const auto& carrier : route_.carriers) carrier->close();
-  hub_->alarm.set_by(now());
+void Link::say_goodbye(std::string_view reason) {
+  leaving_ = true;
+  send_control({{.kind = Kind::goodbye}, reason});
 }
 
 std::optional<Error> Link::failure() {

@@ -57,6 +57,7 @@ class Link : public std::enable_shared_from_this<Link> {
 
   // For the endpoint's threads.
   bool pump();  // reads what has come, without waiting; returns whether anything had
+  void deliver_late_arrivals();
   bool midway() const { return midway_.load(std::memory_order_relaxed); }
   bool failed() const { return failed_.load(std::memory_order_acquire); }
   // How long to poll for the next message. After a large one, the answer takes longer to write.
@@ -66,6 +67,7 @@ class Link : public std::enable_shared_from_this<Link> {
   void request_started(const Message& request);
   Time expire_calls(Time time);  // returns when to be called again
   size_t flush();                // returns the backlog that remains
+  uint64_t undelivered();        // what would be lost if this process ended now
   void heartbeat(Duration interval, Duration longest_silence);
   void say_goodbye(std::string_view reason);
 
@@ -86,6 +88,7 @@ class Link : public std::enable_shared_from_this<Link> {
   void send_control(const Outgoing& message);
   void write_failed(const Error& why);
   bool read_some();
+  void deliver_finished();
   void deliver(MessagePtr message);
   bool is_settled(const Call& call) const { return call.reply || call.expired || failure_; }
   void announce(uint64_t id, const Call& call);
@@ -100,7 +103,7 @@ class Link : public std::enable_shared_from_this<Link> {
   const Route route_;
   Watch watch_;
   Writer writer_;
-  std::atomic<bool> failed_ = false, heard_ = false, midway_ = false, read_again_ = false;
+  std::atomic<bool> failed_ = false, heard_ = false, midway_ = false, leaving_ = false;
   std::atomic<uint64_t> calls_answered_ = 0;
   std::atomic<uint32_t> tasks_ = 0;  // changes whenever this link gives the workers one
   std::atomic<Duration> worth_spinning_ = Spin::kUsual;

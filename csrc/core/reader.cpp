@@ -21,6 +21,9 @@ std::span<std::byte> bytes_of(Header& header) {
 
 // The tensors that carriers bring for one message. It outlives the message if that is abandoned.
 struct Reader::Carried {
+  explicit Carried(std::function<void()> late_arrival) : late_arrival(std::move(late_arrival)) {}
+
+  const std::function<void()> late_arrival;
   std::mutex mutex;
   std::vector<std::pair<size_t, Buffer>> arrived;
   size_t expected = 0;
@@ -28,7 +31,7 @@ struct Reader::Carried {
 };
 
 struct Reader::Assembly {
-  enum class Piece { header, tensor_header, bytes };
+  enum class Piece { header, payload, tensor_header, bytes };
 
   MessagePtr message = std::make_unique<Message>();
   Piece piece = Piece::header;
@@ -101,9 +104,10 @@ bool Reader::next_piece(Assembly& assembly) {
       require(message.header.kind <= Kind::goodbye, "a message is of no known kind");
       require(message.header.payload_size <= kLargestPayload, "a payload is larger than 1 GiB");
       require(message.header.tensor_count <= kMostTensors, "a message has over 2^24 tensors");
-      message.payload.resize(message.header.payload_size);
-      message.cost = kOverhead + message.payload.size();
-      assembly.wanted = std::as_writable_bytes(std::span(message.payload));
+      message.cost = kOverhead + message.header.payload_size;
+      [[fallthrough]];
+    case payload:
+      continue_payload(assembly);
       return true;
     case tensor_header:
       begin_tensor(assembly);
@@ -114,6 +118,15 @@ bool Reader::next_piece(Assembly& assembly) {
       return message.tensors.size() < message.header.tensor_count;
   }
   return false;
+}
+
+// A payload takes memory as its bytes come: a header alone must not claim a gibibyte.
+void Reader::continue_payload(Assembly& assembly) {
+  std::string& payload = assembly.message->payload;
+  const size_t have = payload.size(), whole = assembly.message->header.payload_size;
+  payload.resize(std::min(whole, std::max(2 * have, sizeof staging_)));
+  assembly.wanted = std::as_writable_bytes(std::span(payload)).subspan(have);
+  if (payload.size() < whole) assembly.piece = Assembly::Piece::payload;
 }
 
 void Reader::begin_tensor(Assembly& assembly) {
@@ -127,18 +140,18 @@ void Reader::begin_tensor(Assembly& assembly) {
     assembly.wanted = message.tensors.emplace_back(pool_.allocate(header.size)).bytes();
     return;
   }
-  if (!assembly.carried) assembly.carried = std::make_shared<Carried>();
+  if (!assembly.carried) assembly.carried = std::make_shared<Carried>(late_arrival_);
   ++assembly.carried->expected;
   const size_t index = message.tensors.size();
   message.tensors.emplace_back();
   carriers_[header.carrier - 1]->receive(
       header.ticket, header.size, header.device,
-      [this, index, carried = assembly.carried](Buffer buffer) {
+      [index, carried = assembly.carried](Buffer buffer) {
         std::unique_lock lock(carried->mutex);
         carried->arrived.emplace_back(index, std::move(buffer));
         const bool late = carried->awaited && carried->arrived.size() == carried->expected;
         lock.unlock();
-        if (late) late_arrival_();
+        if (late) carried->late_arrival();
       });
 }
 

@@ -16,8 +16,8 @@ namespace stagewire {
 // Used by one thread at a time. Only carriers may complete tensors from other threads.
 class Reader {
  public:
-  // `late_arrival` is called when a carrier completes a message after it was read; the caller
-  // then has pop() called again.
+  // `late_arrival` is called when a carrier completes a message after it was read, to have pop()
+  // called again. That is on the carrier's thread, perhaps after this reader has been destroyed.
   Reader(Channel& channel, std::span<const std::unique_ptr<Carrier>> carriers, PrivatePool& pool,
          std::function<void()> late_arrival);
   ~Reader();
@@ -38,6 +38,7 @@ class Reader {
   void begin_fragment();
   void advance(size_t size);
   bool next_piece(Assembly& assembly);
+  void continue_payload(Assembly& assembly);
   void begin_tensor(Assembly& assembly);
 
   Channel& channel_;

@@ -77,6 +77,7 @@ Scheduler::Worker& Scheduler::enlist() {
   Worker& worker = self_;
   if (!worker.scheduler) {
     worker.scheduler = this;
+    served_ = true;
     if (starting_) --starting_;
   }
   return worker;
@@ -202,7 +203,8 @@ Scheduler::Verdict Scheduler::supervise() {
   // A leader that is away waits for the interpreter's lock, as any other worker would.
   const bool reading = leader_is_ == Leader::reading || leader_is_ == Leader::asleep;
   const bool unread = !reading && now() - leader_busy_since_ > kLongTask;
-  return {std::exchange(active_, false) || !reading, unread};
+  // A group may take minutes to form, and until it is served the heartbeats read enough.
+  return {std::exchange(active_, false) || (served_ && !reading), unread};
 }
 
 uint8_t Scheduler::depth_here() { return self_.lane ? self_.depth : 0; }

@@ -112,7 +112,7 @@ class Scheduler {
   Worker* leader_ = nullptr;
   Leader leader_is_ = Leader::none;
   Time leader_busy_since_{}, leader_stuck_at_{};
-  bool last_task_was_long_ = false, active_ = false, stopped_ = false;
+  bool last_task_was_long_ = false, active_ = false, served_ = false, stopped_ = false;
 };
 
 }  // namespace stagewire

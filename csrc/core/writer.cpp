@@ -1,6 +1,7 @@
 #include "core/writer.h"
 
 #include <cstring>
+#include <thread>
 
 #include "error.h"
 
@@ -13,6 +14,27 @@ constexpr size_t kSmall = size_t(64) << 10;
 constexpr size_t kMostBacklog = size_t(1) << 20;
 // How long a turn waits for the channel before it copies the rest of its fragment and moves on.
 constexpr Duration kLongestTurn = 5ms;
+// Tickets take no room in the channel, so they alone would let a stopped peer use up all memory.
+constexpr uint64_t kMostInCarriers = uint64_t(256) << 20;
+
+// Lets the deadline or an interrupt end a send, even one that keeps making progress.
+class Checkpoint {
+ public:
+  explicit Checkpoint(Patience& patience) : patience_(patience) {}
+
+  void pass() {
+    const Time time = now();
+    if (time >= patience_.deadline) throw Error(Fault::timeout, "it is not reading");
+    if (next_ == Time{}) next_ = patience_.end_of_slice();
+    if (time < next_) return;
+    patience_.check_interrupt();
+    next_ = {};
+  }
+
+ private:
+  Patience& patience_;
+  Time next_{};  // unset until the first pass, which most sends never reach
+};
 
 template <class Header>
 std::span<const std::byte> bytes_of(const Header& header) {
@@ -129,6 +151,9 @@ class Writer::Cutter {
         header.carrier = uint32_t(i + 1);
       }
     }
+    if (!header.carrier && tensor.device.type != Device::kCpu) {
+      throw std::invalid_argument("no carrier takes a tensor on this device; move it to the CPU");
+    }
     fragment_.add(bytes_of(header));
     if (header.carrier) return;
     rest_ = {tensor.data, tensor.size};
@@ -148,18 +173,22 @@ class Writer::Cutter {
 void Writer::send(const Outgoing& message, Patience& patience) {
   const uint64_t cost = message.cost();
   if (cost > kSmall) patience.before_delay();
-  if (message.header.kind <= Kind::stream) wait_for_backlog(kMostBacklog, patience);
+  if (message.header.kind <= Kind::stream) {
+    if (backlog() > kMostBacklog) wait_for_backlog(kMostBacklog, patience);
+    if (cost > kSmall) wait_for_carriers(patience);
+  }
 
   Fragment fragment(next_message_++);
   Cutter cutter(*this, message, fragment);
   bool begun = false;
   try {
-    for (;;) {
+    for (Checkpoint checkpoint(patience);;) {
       cutter.fill();
       write(fragment, patience);
       if (cutter.done()) break;
       begun = true;
       fragment.clear();
+      checkpoint.pass();
       wait_for_backlog(0, patience);
     }
   } catch (...) {
@@ -173,12 +202,30 @@ void Writer::send(const Outgoing& message, Patience& patience) {
 }
 
 void Writer::wait_for_backlog(size_t at_most, Patience& patience) {
-  while (backlog() > at_most) {
+  // What others add meanwhile does not count, or they could starve this sender.
+  const size_t ahead = backlog();
+  const uint64_t enough = drained_ + ahead - std::min(ahead, at_most);
+  for (Checkpoint checkpoint(patience); backlog() > at_most && drained_ < enough;) {
     patience.before_delay();
-    if (now() >= patience.deadline) throw Error(Fault::timeout, "it is not reading");
+    checkpoint.pass();
     if (!channel_.wait_writable(patience.end_of_slice())) patience.check_interrupt();
     Turn turn(*this, patience);
     drain_backlog();
+  }
+}
+
+uint64_t Writer::in_carriers() const {
+  uint64_t total = 0;
+  for (const auto& carrier : carriers_) total += carrier->undelivered();
+  return total;
+}
+
+// A peer that runs takes its tensors within microseconds, so this need not be woken.
+void Writer::wait_for_carriers(Patience& patience) {
+  Checkpoint checkpoint(patience);
+  for (Duration pause = 20us; in_carriers() > kMostInCarriers;) {
+    checkpoint.pass();
+    std::this_thread::sleep_for(pause = std::min<Duration>(2 * pause, kLongestTurn));
   }
 }
 
@@ -213,6 +260,7 @@ bool Writer::drain_backlog() {
     const size_t moved = channel_.write({&rest, 1});
     if (!moved) break;
     backlog_start_ += moved;
+    drained_ += moved;
   }
   if (backlog_start_ >= backlog_.size() / 2) {
     backlog_ = backlog_.substr(std::exchange(backlog_start_, 0));

@@ -27,6 +27,8 @@ class Writer {
   // Writes as much of the backlog as can be written without waiting.
   void flush();
   size_t backlog() const { return backlog_size_.load(std::memory_order_relaxed); }
+  // What has been sent but is not yet the peer's, beside the channel's bytes.
+  uint64_t in_carriers() const;
   uint64_t bytes_sent() const { return bytes_sent_; }
 
  private:
@@ -35,6 +37,7 @@ class Writer {
   class Cutter;
 
   void wait_for_backlog(size_t at_most, Patience& patience);
+  void wait_for_carriers(Patience& patience);
   void write(Fragment& fragment, Patience& patience);
   bool drain_backlog();
 
@@ -49,6 +52,7 @@ class Writer {
   std::string backlog_;
   size_t backlog_start_ = 0;
   std::atomic<size_t> backlog_size_ = 0;
+  std::atomic<uint64_t> drained_ = 0;  // all bytes that have ever left the backlog
 };
 
 }  // namespace stagewire

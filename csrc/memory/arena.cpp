@@ -42,6 +42,9 @@ void Arena::close() {
     closed_ = true;
   }
   trim(kNever);
+  // The blocks that are out may still be a living process's tensors, so they cannot be discarded.
+  // Without us, the kernel frees them with the last process that maps them.
+  region_.let_go();
 }
 
 void Arena::collect_returns() {

@@ -70,6 +70,7 @@ int other_cores() {
 }  // namespace
 
 void bulk_copy(std::byte* to, const std::byte* from, size_t size) {
+  if (!size) return;  // an empty tensor's address may be null
   const size_t pieces = size < kLarge ? 0 : size / kPiece;
   if (pieces) {
     const auto job = std::make_shared<Job>(to, from, pieces);

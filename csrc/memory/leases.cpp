@@ -30,14 +30,21 @@ class Leases::Child {
     if (marker_ != MAP_FAILED) munmap(marker_, 1);
   }
 
-  // A child that could not be marked is never known to have gone.
-  bool gone() const { return marker_ != MAP_FAILED && fcntl(fd_, F_ADD_SEALS, F_SEAL_WRITE) == 0; }
+  // A child that could not be marked is never known to have gone. Thousands of leases may ask in
+  // one sweep, so the kernel's answer is kept for a moment.
+  bool gone() {
+    if (gone_ || marker_ == MAP_FAILED || now() < ask_again_) return gone_;
+    ask_again_ = now() + 1ms;
+    return gone_ = fcntl(fd_, F_ADD_SEALS, F_SEAL_WRITE) == 0;
+  }
 
   static inline std::shared_ptr<Child>& being_forked = *new std::shared_ptr<Child>;
 
  private:
   int fd_;  // not an Fd, which takes fork_mutex()
   void* marker_;
+  bool gone_ = false;
+  Time ask_again_{};
   Birthplace born_;
 };
 
@@ -79,6 +86,7 @@ Buffer Leases::adopt(uint64_t offset, uint64_t size) {
   require(clear_before && clear_after, "a tensor overlaps one that is still in use");
   table_.emplace_hint(next, data, Lease{pages});
   ++lease_count;
+  region_.control().adopted.store(adopted_ += size, std::memory_order_relaxed);
   return {data, size, shared_from_this()};
 }
 

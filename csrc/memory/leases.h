@@ -51,7 +51,7 @@ class Leases final : public Lender, public std::enable_shared_from_this<Leases> 
   const Birthplace born_;
   // Guarded by fork_mutex().
   Table table_;
-  uint64_t returned_ = 0;
+  uint64_t adopted_ = 0, returned_ = 0;
   bool closed_ = false;
 };
 

@@ -1,6 +1,7 @@
 #include "memory/region.h"
 
 #include <fcntl.h>
+#include <sys/eventfd.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 
@@ -83,6 +84,19 @@ bool Region::remap(std::span<std::byte> range, bool shared) const {
   // With the same advice as its neighbours, the range merges with them again.
   madvise(range.data(), range.size(), MADV_DONTDUMP);
   return true;
+}
+
+void Region::let_go() const {
+  constexpr int kBlank = MAP_FIXED | MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
+  if (mmap(memory_.data(), memory_.size(), PROT_READ | PROT_WRITE, kBlank, -1, 0) == MAP_FAILED) {
+    return;
+  }
+  madvise(memory_.data(), memory_.size(), MADV_DONTDUMP);
+  // The descriptor's number stays taken for the same reason, by something that has no pages.
+  if (const int blank = eventfd(0, EFD_CLOEXEC); blank >= 0) {
+    dup3(blank, fd(), O_CLOEXEC);
+    ::close(blank);
+  }
 }
 
 }  // namespace stagewire

@@ -27,6 +27,7 @@ struct Control {
   alignas(128) Futex reader;
   alignas(128) Futex writer_asleep;
   alignas(128) std::atomic<uint64_t> returned;
+  std::atomic<uint64_t> adopted;  // bytes of tensors that the receiver has taken over
   alignas(128) std::byte ring[kRingBytes];
   std::atomic<uint32_t> returns[kMostBlocks];
 };
@@ -50,6 +51,8 @@ class Region {
   void discard(std::span<std::byte> range) const;
   // Maps `range` anew, in place: copy-on-write, or shared again.
   bool remap(std::span<std::byte> range, bool shared) const;
+  // Stops keeping the file alive. The addresses stay valid, for threads that are still writing.
+  void let_go() const;
 
  private:
   Region(Fd fd, size_t size);

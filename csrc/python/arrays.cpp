@@ -1,6 +1,9 @@
 #include "python/arrays.h"
 
 #include <algorithm>
+#include <bit>
+
+#include "core/wire.h"
 
 namespace stagewire::python {
 namespace {
@@ -46,7 +49,8 @@ struct Torch {
   nb::handle tensor_type, int8, uint8;
   const ExchangeTable* table;
   nb::handle is_neg = name("is_neg"), is_conj = name("is_conj"), dtype = name("dtype"),
-             requires_grad = name("requires_grad"), attributes = name("__dict__");
+             requires_grad = name("requires_grad"), attributes = name("__dict__"),
+             storage_offset = name("storage_offset");
 };
 
 std::optional<Torch> torch;
@@ -57,13 +61,22 @@ void recognise(nb::handle type) {
   const std::string_view name = reinterpret_cast<PyTypeObject*>(type.ptr())->tp_name;
   if (!ndarray_type && name == "numpy.ndarray") ndarray_type = type.inc_ref();
   if (!torch && name == "Tensor") {
-    if (nb::handle module = PyDict_GetItemString(PyImport_GetModuleDict(), "torch")) {
-      torch = Torch(module);
-    }
+    const nb::handle module = PyDict_GetItemString(PyImport_GetModuleDict(), "torch");
+    if (module && nb::getattr(module, "Tensor", nb::none()).is(type)) torch = Torch(module);
   }
 }
 
 bool ask(nb::handle tensor, nb::handle method) { return tensor.attr(method)().is(Py_True); }
+
+// Once its storage is freed, a view's address is just its offset. Real memory is seldom that low,
+// so torch is seldom asked.
+bool has_bytes(nb::handle tensor, const DlTensor& view) {
+  const uintptr_t address = uintptr_t(view.data) + view.byte_offset;
+  if (address > kLargestTensor || std::count(view.shape, view.shape + view.ndim, 0)) return true;
+  if (!view.data) return false;
+  const auto offset = nb::cast<size_t>(tensor.attr(torch->storage_offset)());
+  return address != offset * view.dtype.bits * view.dtype.lanes / 8;
+}
 
 std::optional<Source> export_tensor(nb::handle tensor, std::string& records) {
   // DLPack silently drops the negative and conjugate bits, and calls sub-byte integers 8 bits wide.
@@ -80,8 +93,7 @@ std::optional<Source> export_tensor(nb::handle tensor, std::string& records) {
     const nb::object dtype = tensor.attr(torch->dtype);
     if (!dtype.is(torch->int8) && !dtype.is(torch->uint8)) return std::nullopt;
   }
-  const bool has_bytes = view.data || std::count(view.shape, view.shape + view.ndim, 0);
-  if (view.device.device_type != Device::kCpu || !has_bytes ||
+  if (view.device.device_type != Device::kCpu || !has_bytes(tensor, view) ||
       size_t(view.ndim) > Layout::kMostDimensions) {
     return std::nullopt;
   }
@@ -89,9 +101,26 @@ std::optional<Source> export_tensor(nb::handle tensor, std::string& records) {
   return Layout::describe(view, Library::torch, requires_grad, records);
 }
 
+bool numpy_has(nb::dlpack::dtype dtype) {
+  if (dtype.lanes != 1 || !std::has_single_bit(dtype.bits)) return false;
+  switch (dtype_code(dtype.code)) {
+    case dtype_code::Int:
+    case dtype_code::UInt:
+      return dtype.bits >= 8 && dtype.bits <= 64;
+    case dtype_code::Float:
+      return dtype.bits >= 16 && dtype.bits <= 64;
+    case dtype_code::Complex:
+      return dtype.bits >= 64;
+    case dtype_code::Bool:
+      return dtype.bits == 8;
+    default:
+      return false;
+  }
+}
+
 std::optional<Source> export_ndarray(nb::handle object, std::string& records) {
   nb::ndarray<nb::ro> array;
-  if (!nb::try_cast(object, array, false)) return std::nullopt;
+  if (!nb::try_cast(object, array, false) || !numpy_has(array.dtype())) return std::nullopt;
   const DlTensor view{array.data_handle(),
                       {Device::kCpu, 0},
                       int32_t(array.ndim()),
@@ -106,6 +135,7 @@ nb::object import_tensor(const Layout& layout, Buffer buffer) {
   if (!torch) torch = Torch(nb::module_::import_("torch"));
   struct Owner : ManagedTensor {
     Buffer buffer;
+    bool* deleted;  // set while torch has yet to say whether it takes this
   };
   // torch copies the shape and the strides before it returns.
   const DlTensor view{buffer.data(),
@@ -115,23 +145,35 @@ nb::object import_tensor(const Layout& layout, Buffer buffer) {
                       const_cast<int64_t*>(layout.shape),
                       const_cast<int64_t*>(layout.strides),
                       0};
-  const auto deleter = [](ManagedTensor* self) { delete static_cast<Owner*>(self); };
-  auto* owner = new Owner{{1, 0, nullptr, deleter, 0, view}, std::move(buffer)};
+  const auto deleter = [](ManagedTensor* self) {
+    const std::unique_ptr<Owner> owner(static_cast<Owner*>(self));
+    if (owner->deleted) *owner->deleted = true;
+  };
+  bool deleted = false;
+  auto* owner = new Owner{{1, 0, nullptr, deleter, 0, view}, std::move(buffer), &deleted};
   PyObject* made;
-  if (torch->table->managed_to_object(owner, &made)) throw nb::python_error();
+  if (torch->table->managed_to_object(owner, &made)) {
+    // Whether torch has called the deleter depends on how far it got.
+    if (!deleted) delete owner;
+    throw nb::python_error();
+  }
+  if (!deleted) owner->deleted = nullptr;
   nb::object tensor = nb::steal(made);
   if (layout.head.requires_grad) tensor.attr(torch->requires_grad) = true;
   return tensor;
 }
 
 nb::object import_ndarray(const Layout& layout, Buffer buffer) {
+  require(numpy_has(layout.head.dtype), "an array is of no known dtype");
   std::byte* data = buffer.data();
   const nb::capsule owner(new Buffer(std::move(buffer)),
                           [](void* self) noexcept { delete static_cast<Buffer*>(self); });
-  return nb::ndarray<nb::numpy>(data, layout.head.ndim,
-                                reinterpret_cast<const size_t*>(layout.shape), owner,
-                                layout.strides, layout.head.dtype)
-      .cast(nb::rv_policy::reference);
+  nb::object array =
+      nb::ndarray<nb::numpy>(data, layout.head.ndim, reinterpret_cast<const size_t*>(layout.shape),
+                             owner, layout.strides, layout.head.dtype)
+          .cast(nb::rv_policy::reference);
+  if (!array) throw nb::python_error();
+  return array;
 }
 
 }  // namespace

@@ -1,6 +1,8 @@
 // Writing and reading the fields of a payload.
 #pragma once
 
+#include <nanobind/nanobind.h>
+
 #include <cstring>
 #include <string>
 #include <string_view>
@@ -12,6 +14,20 @@ namespace stagewire::python {
 template <class Field>
 void put(std::string& out, const Field& field) {
   out.append(reinterpret_cast<const char*>(&field), sizeof field);
+}
+
+// Returns make(), which builds objects as a peer described them. If Python or a library refuses
+// the description, the peer is at fault.
+template <class Make>
+nanobind::object as_described(Make make) {
+  try {
+    return make();
+  } catch (const nanobind::python_error& error) {
+    const bool ours = error.matches(PyExc_MemoryError) || error.matches(PyExc_ImportError);
+    if (ours || !error.matches(PyExc_Exception)) throw;
+    const nanobind::str why(error.value());
+    throw Error(Fault::protocol, std::string("a value cannot be built as sent: ") + why.c_str());
+  }
 }
 
 class Cursor {

@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "core/patience.h"
+#include "os/fork.h"
 
 namespace stagewire::python {
 
@@ -54,8 +55,10 @@ class PythonPatience final : public Patience {
 
  private:
   static bool handles_signals() {
-    static thread_local const bool is_main = gettid() == getpid();
-    return is_main;
+    // Whichever thread forks is the child's main one.
+    static thread_local bool is_main = gettid() == getpid();
+    static thread_local const Birthplace born;
+    return is_main || (is_main = born.inherited());
   }
 
   PyThreadState* released_ = nullptr;

@@ -172,7 +172,8 @@ Parcel::Sections Parcel::sections() const {
 
 nb::object Parcel::note() {
   Cursor cursor(sections().note);
-  return cursor.rest().empty() ? nb::none() : decode(cursor, nb::tuple(), 0);
+  if (cursor.rest().empty()) return nb::none();
+  return as_described([&] { return decode(cursor, nb::tuple(), 0); });
 }
 
 nb::object Parcel::pickle() {
@@ -184,7 +185,7 @@ nb::object Parcel::pickle() {
 
 nb::object Parcel::plain(nb::handle handles) {
   Cursor cursor(sections().value);
-  return decode(cursor, handles, 0);
+  return as_described([&] { return decode(cursor, handles, 0); });
 }
 
 nb::object Parcel::arrays() {
@@ -194,7 +195,7 @@ nb::object Parcel::arrays() {
   for (Buffer& buffer : message().tensors) {
     if (records.rest().empty()) break;
     const Layout layout(records, buffer.size());
-    arrays.append(import_array(layout, std::move(buffer)));
+    arrays.append(as_described([&] { return import_array(layout, std::move(buffer)); }));
   }
   require(records.rest().empty(), "a message describes more arrays than it has");
   return arrays_ = std::move(arrays);

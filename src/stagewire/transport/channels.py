@@ -36,13 +36,17 @@ def allowed_channels() -> frozenset[str]:
     return names or frozenset({SHARED, TCP})
 
 
-def _create_memory() -> SharedMemory:
-    if SHARED not in allowed_channels():
-        raise PermissionError("STAGEWIRE_CHANNELS excludes it")
+def arena_bytes() -> int:
     text = os.environ.get("STAGEWIRE_SHM_BYTES", "").strip()
     if text and not text.isdecimal():
         raise ValueError(f"STAGEWIRE_SHM_BYTES must be a whole number of bytes, not {text!r}")
-    return SharedMemory.create(min(int(text or _LARGEST_ARENA), _LARGEST_ARENA))
+    return min(int(text or _LARGEST_ARENA), _LARGEST_ARENA)
+
+
+def _create_memory() -> SharedMemory:
+    if SHARED not in allowed_channels():
+        raise PermissionError("STAGEWIRE_CHANNELS excludes it")
+    return SharedMemory.create(arena_bytes())
 
 
 class _Trial:

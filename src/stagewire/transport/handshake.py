@@ -70,7 +70,10 @@ class Connection:
         (size,) = struct.unpack("<I", self.read(4))
         if size > _LONGEST_RECORD:
             raise JoinError(f"a peer sent a record of {size} bytes; the limit is 16 MiB")
-        return msgpack.unpackb(self.read(size))
+        try:
+            return msgpack.unpackb(self.read(size))
+        except ValueError:
+            raise JoinError("a peer sent a record that is not valid msgpack") from None
 
     def write(self, data: bytes) -> None:
         self._set_timeout()

@@ -3,6 +3,9 @@
 Every worker introduces itself to rank 0, which answers with a list of workers to dial. In a fixed
 group that is every lower rank, once all have come; then nobody listens any more. In an open group
 it is everyone present, and all keep listening for those who come later.
+
+No worker of a fixed group goes on until rank 0 has heard that all have their links. So a link that
+fails before then always means that the group cannot form.
 """
 
 import errno
@@ -13,10 +16,13 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import astuple, dataclass
+from typing import Any
 
-from stagewire.errors import JoinError, StagewireError
+from stagewire._native import Link
+from stagewire.errors import CallTimeoutError, JoinError, PeerError, StagewireError
 from stagewire.secret import REMEDY, load_secret
-from stagewire.transport.channels import allowed_channels, negotiate
+from stagewire.transport.channels import allowed_channels, arena_bytes, negotiate
+from stagewire.transport.codec import pack
 from stagewire.transport.group import Group, Member
 from stagewire.transport.handshake import Connection, Credentials
 from stagewire.transport.meeting import meeting_for
@@ -27,6 +33,9 @@ _log = logging.getLogger("stagewire")
 _REPORT_EVERY = 30.0
 # In an open group, for one worker's introduction: a frozen newcomer must not keep others out.
 _LONGEST_INTRODUCTION = 10.0
+# A crowded listener hangs up on the connections that it has had longest.
+_MOST_DIALS = 10
+_FORMED_TAG = 2**64 - 1
 
 
 @dataclass(frozen=True)
@@ -44,12 +53,23 @@ class _Card:
     def member(self) -> Member:
         return Member(self.name, self.rank, self.id)
 
+    @staticmethod
+    def parse(fields: Any) -> "_Card":
+        match fields:
+            case [str(), int(rank), int(), int() | None as size, str() | None, int(port)] if (
+                rank >= 0 and (size is None or rank < size) and 0 <= port < 65536
+            ):
+                return _Card(*fields)
+        raise JoinError("a peer introduced itself with a malformed record")
+
 
 def join(group: Group, plan: Plan, timeout: float, include_self: bool = False) -> None:
     """Link `group` to its peers. On failure the group is closed."""
     try:
         with _explained(group.me):
+            # A bad setting is reported now, not after the wait for the peers.
             allowed_channels()
+            arena_bytes()
             if include_self:
                 group.add_self()
             if plan.world_size != 1:
@@ -109,6 +129,8 @@ class _Joining:
                 self._assemble(listener, self._plan.world_size, listening)
             else:
                 self._await_higher_ranks(listener, self._plan.world_size)
+        if self._plan.world_size is not None:
+            self._agree_that_formed()
 
     def _card_at(self, host: str | None, port: int) -> _Card:
         me = self._group.me
@@ -170,7 +192,7 @@ class _Joining:
             raise JoinError(f"{self._group.me} lost rank 0 before the group had formed") from None
         if isinstance(answer, str):
             raise JoinError(answer)
-        first, *others = (_Card(*fields) for fields in answer)
+        first, *others = map(_Card.parse, answer)
         self._link(to_rank_0, first.member, dialled=True)
         for card in others:
             if card.id in self._group.by_id:
@@ -190,9 +212,15 @@ class _Joining:
                 ) from None
 
     def _visit(self, card: _Card, host: str) -> None:
-        with closing(dial(host, card.port, self._credentials, self._deadline)) as connection:
+        with closing(self._dial(host, card.port)) as connection:
             connection.send(astuple(self._card))
             self._link(connection, card.member, dialled=True)
+
+    def _dial(self, host: str, port: int) -> Connection:
+        for _ in range(_MOST_DIALS - 1):
+            with suppress(ConnectionError):
+                return dial(host, port, self._credentials, self._deadline)
+        return dial(host, port, self._credentials, self._deadline)
 
     # Accepting, in a fixed group
 
@@ -202,9 +230,7 @@ class _Joining:
                 min(self._deadline, time.monotonic() + 0.2), self._deadline
             )
         ):
-            for peer in self._group.peers():
-                if peer.member.rank and (failure := peer.link.failure()):
-                    raise JoinError(f"the group could not form: {failure}")
+            self._check_links()
             refused = f"; it refused {listener.refused} of another job or secret: {REMEDY}"
             self._still_waiting(f"ranks {sorted(missing)}{refused if listener.refused else ''}")
         return connection
@@ -217,7 +243,7 @@ class _Joining:
                 while missing := set(range(1, size)) - set(arrived):
                     connection = connections.enter_context(closing(self._accept(listener, missing)))
                     to_tell.append(connection)
-                    card = _Card(*connection.receive())
+                    card = _Card.parse(connection.receive())
                     present = [self._group.me, *(card.member for card, _ in arrived.values())]
                     if conflict := _conflict(card, size, present):
                         raise JoinError(conflict)
@@ -237,7 +263,41 @@ class _Joining:
     def _await_higher_ranks(self, listener: Listener, size: int) -> None:
         while missing := set(range(self._plan.rank + 1, size)) - set(self._group.by_rank):
             with closing(self._accept(listener, missing)) as connection:
-                self._link(connection, _Card(*connection.receive()).member, dialled=False)
+                self._link(connection, _Card.parse(connection.receive()).member, dialled=False)
+
+    def _check_links(self) -> None:
+        for peer in self._group.peers():
+            if failure := peer.link.failure():
+                raise JoinError(f"the group could not form: {failure}")
+
+    def _agree_that_formed(self) -> None:
+        if self._plan.rank:
+            to_rank_0 = self._group.by_rank[0].link
+            self._say_formed(to_rank_0)
+            self._hear_formed(to_rank_0, "the other workers to link")
+            return
+        others = [peer for peer in self._group.peers() if peer.member.rank]
+        for peer in others:
+            self._hear_formed(peer.link, f"{peer.member} to link to the other workers")
+        for peer in others:
+            self._say_formed(peer.link)
+
+    def _say_formed(self, link: Link) -> None:
+        with suppress(PeerError):  # whoever uses the link next is told
+            link.put(_FORMED_TAG, pack(None), _LONGEST_INTRODUCTION)
+
+    def _hear_formed(self, link: Link, what: str) -> None:
+        while True:
+            try:
+                link.get(_FORMED_TAG, 0.2)
+                return
+            except PeerError as failure:
+                raise JoinError(f"the group could not form: {failure}") from None
+            except CallTimeoutError:
+                # The others may see a worker leave that rank 0 has already let go on.
+                if self._plan.rank == 0:
+                    self._check_links()
+                self._still_waiting(what)
 
     # Accepting, in an open group
 
@@ -267,7 +327,7 @@ class _Joining:
             return
         with closing(connection):
             connection.deadline = time.monotonic() + _LONGEST_INTRODUCTION
-            card = _Card(*connection.receive())
+            card = _Card.parse(connection.receive())
             if self._plan.rank == 0:
                 present = [peer.member for peer in self._group.peers() if peer.alive]
                 self._cards = {m.id: self._cards[m.id] for m in present if m.id in self._cards}

@@ -38,7 +38,8 @@ class Meeting(Protocol):
 
 def meeting_for(plan: Plan, credentials: Credentials) -> Meeting:
     if isinstance(plan.place, str):
-        return _FileMeeting(Path(plan.place), plan, credentials)
+        # The path itself is left to torch's FileStore, which init_process_group may open there.
+        return _FileMeeting(Path(f"{plan.place}.stagewire"), plan, credentials)
     return _PortMeeting(*plan.place, credentials)
 
 
@@ -181,7 +182,11 @@ class _FileMeeting:
                 lines = file.read().splitlines()
         except FileNotFoundError:
             return []
-        return [record for line in lines if (record := _verify(line, self._credentials))]
+        try:
+            return [record for line in lines if (record := _verify(line, self._credentials))]
+        except AuthenticationError as error:
+            advice = f"If {self._path} is left over from an earlier run, delete it"
+            raise AuthenticationError(f"{error}. {advice}") from None
 
     def _append(self, record: dict[str, Any]) -> None:
         try:

@@ -24,8 +24,11 @@ class Workers:
     def join(self, patience: float) -> bool:
         """Wait a while for the threads of a stopped endpoint. Returns whether all have ended."""
         deadline = time.monotonic() + patience
-        for thread in self._threads - {threading.current_thread()}:
-            thread.join(max(deadline - time.monotonic(), 0))
+        # One that was just starting may appear while the others end.
+        while others := self._threads - {threading.current_thread()}:
+            if (left := deadline - time.monotonic()) <= 0:
+                break
+            others.pop().join(left)
         return not self._threads
 
     def cancel(self) -> None:
