@@ -25,12 +25,25 @@ def load_secret() -> bytes:
         return os.fsencode(secret)
     if named := os.environ.get("STAGEWIRE_SECRET_FILE", "").strip():
         return _read(Path(named).expanduser())
-    config = os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")
+    # Containers often have a read-only home, or none; "~" then stays as it is.
+    configs = os.environ.get("XDG_CONFIG_HOME", ""), os.path.expanduser("~/.config")
+    if config := next(filter(os.path.isabs, configs), None):
+        with suppress(OSError):
+            return _own_secret(Path(config, "stagewire"))
     try:
-        return _own_secret(Path(config, "stagewire"))
-    except OSError:
-        # Containers often have a read-only home, or none.
-        return _own_secret(Path(tempfile.gettempdir(), f"stagewire-{os.getuid()}"))
+        return _own_secret(_temporary_folder())
+    except OSError as error:
+        raise AuthenticationError(f"nowhere to keep a secret ({error}); {REMEDY}") from None
+
+
+def _temporary_folder() -> Path:
+    folder = Path(tempfile.gettempdir(), f"stagewire-{os.getuid()}")
+    folder.mkdir(mode=0o700, exist_ok=True)
+    # Anyone can make this name first, and whoever owns the folder chooses what is read from it.
+    status = folder.lstat()
+    if status.st_uid != os.getuid() or status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
+        raise AuthenticationError(f"{folder} is not yours alone; remove it, or {REMEDY}")
+    return folder
 
 
 def _own_secret(folder: Path) -> bytes:
@@ -40,6 +53,7 @@ def _own_secret(folder: Path) -> bytes:
         # A link appears whole or not at all, and of several first users only one makes it.
         with tempfile.NamedTemporaryFile("w", dir=folder) as draft, suppress(FileExistsError):
             print(secrets.token_hex(), file=draft, flush=True)
+            os.fsync(draft.fileno())
             os.link(draft.name, path)
     status = path.stat()
     if status.st_uid != os.getuid() or status.st_mode & (stat.S_IRWXG | stat.S_IRWXO):
