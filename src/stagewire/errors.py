@@ -16,6 +16,10 @@ class AuthenticationError(JoinError):
     """The other side of a connection does not hold this job's secret."""
 
 
+class UnknownWorkerError(StagewireError, LookupError):
+    """No worker has that name or rank."""
+
+
 class CallTimeoutError(StagewireError, TimeoutError):
     """A deadline passed. The remote function may still be running."""
 

@@ -96,7 +96,7 @@ def shutdown(graceful: bool = True, timeout: float = DEFAULT_SHUTDOWN_TIMEOUT) -
         if not runtime.group.endpoint.inherited:
             runtime.shutdown(graceful, timeout)
     finally:
-        if runtime.group.closed or runtime.group.endpoint.inherited:
+        if current.active is runtime and (runtime.group.closed or runtime.group.endpoint.inherited):
             current.active = None
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from stagewire._native import Parcel
 from stagewire.errors import CallTimeoutError, ClosedError, PeerError, StagewireError
 from stagewire.rpc.envelopes import Envelopes
-from stagewire.rpc.failures import clone, rebuild
+from stagewire.rpc.failures import annotate, detach, rebuild
 from stagewire.rpc.futures import Future, new_future
 from stagewire.rpc.ledger import RefId
 from stagewire.rpc.options import seconds
@@ -57,6 +57,8 @@ def _explain(error: StagewireError, target: Any, timeout: float) -> StagewireErr
 
 
 _LINK_ERRORS = CallTimeoutError, PeerError, ClosedError
+_FOR_EVER = (math.inf,)
+_UNLOADABLE = "The function returned, but its result could not be loaded here."
 
 
 class Call:
@@ -81,21 +83,28 @@ class Call:
 
     def settle(self) -> None:
         """Wait for the call and complete its future, unless another thread does."""
-        reply = value = None
-        error: BaseException | None = None
+        # Signal handlers run as a native call returns, before its result is assigned. `extend`
+        # stores the reply first, so that an interruption cannot lose it and strand the future.
+        replies: list[Parcel | None] = []
         try:
-            if (reply := self.collect()) is None:
-                return
-            value = self.calls.result(reply)
+            try:
+                replies.extend(map(self.peer.link.collect, (self.id,), _FOR_EVER))
+            except _LINK_ERRORS as error:
+                return self.finish(None, _explain(error, self.target, self.timeout))
+            if (reply := replies[0]) is None:
+                return None
+            try:
+                value = self.calls.load(reply)
+            except Exception as error:
+                return self.finish(None, detach(error, "this worker"))
+            if reply.failed:
+                return self.finish(None, rebuild(value))
+            return self.finish(value, None)
         except BaseException as raised:
-            # Anything else came from a signal handler, and leaves the call in flight.
-            if reply is None and not isinstance(raised, _LINK_ERRORS):
-                raise
-            if not isinstance(raised, Exception):
+            # With no reply, this came from a signal handler, and leaves the call in flight.
+            if any(replies):
                 self.finish(None, StagewireError(f"{raised!r} came while the reply was loading"))
-                raise
-            error = clone(raised)
-        self.finish(value, error)
+            raise
 
     def finish(self, value: Any, error: BaseException | None) -> None:
         # Callbacks that torch's `collect_all` chains to the future continue the call's context.
@@ -136,13 +145,28 @@ class Calls:
             peer.link.start(call.id, packet, call.timeout, False)
         except _LINK_ERRORS as error:
             raise _explain(error, call.target, call.timeout) from None
+        except BaseException:
+            peer.link.forget(call.id)
+            raise
         return call
 
+    def load(self, reply: Parcel) -> Any:
+        """The function's result or, if the reply has `failed`, the description of its exception."""
+        try:
+            return self._open(reply, reply.note)
+        except Exception as error:
+            annotate(error, _UNLOADABLE)
+            raise
+
     def result(self, reply: Parcel) -> Any:
-        value = self._open(reply, reply.note)
         if reply.failed:
-            raise rebuild(value)
-        return value
+            raise rebuild(self.load(reply))
+        # As `load` does, without the cost of calling it.
+        try:
+            return self._open(reply, reply.note)
+        except Exception as error:
+            annotate(error, _UNLOADABLE)
+            raise
 
     def call_async(
         self, peer: Peer, request: Request, timeout: float, keep_alive: object = None
@@ -159,6 +183,7 @@ class Calls:
             call.finish(None, _explain(error, call.target, call.timeout))
         except BaseException:
             self.unfinished.pop(call.id, None)
+            peer.link.forget(call.id)
             raise
         return future
 

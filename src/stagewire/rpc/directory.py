@@ -3,12 +3,8 @@
 import operator
 from dataclasses import dataclass
 
-from stagewire.errors import ClosedError, StagewireError
+from stagewire.errors import ClosedError, UnknownWorkerError
 from stagewire.transport.group import Group, Member, Peer
-
-
-class UnknownWorkerError(StagewireError, LookupError):
-    """No worker has that name or rank."""
 
 
 @dataclass(frozen=True, slots=True, repr=False)

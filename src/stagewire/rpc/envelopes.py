@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from stagewire._native import Packet, Parcel
+from stagewire.rpc.failures import annotate
 from stagewire.rpc.ledger import RefId
 from stagewire.rpc.references import Loan, References
 from stagewire.rpc.tracing import Mark, Traces, active
@@ -26,12 +27,15 @@ class Envelopes:
         self._references, self._traces, self._borrow = references, traces, borrow
 
     def seal(self, value: object, to: Peer, keep_as: RefId | None = None) -> Packet:
-        if (trace := active.get()) is None:
-            packet, mark = pack(value), None
-        else:
-            graded: list[Any] = []
+        trace, mark = active.get(), None
+        graded: list[Any] | None = None if trace is None else []
+        try:
             packet = pack(value, graded)
-            mark = self._traces.on_send(trace, to, graded)
+        except Exception as error:
+            annotate(error, f"Nothing was sent to {to.member}: all that travels must be picklable.")
+            raise
+        if trace is not None:
+            mark = self._traces.on_send(trace, to, graded or [])
         loans = self._references.lend(packet, to) if packet.handles else ()
         if loans or keep_as or mark:
             packet.set_note((loans, keep_as, mark))

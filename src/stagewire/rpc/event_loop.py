@@ -1,12 +1,21 @@
 """The thread on which `async def` handlers run. It exists only once one has been called."""
 
 import asyncio
+import ctypes
 import threading
-from collections.abc import Coroutine
+import types
+from collections.abc import Coroutine, Generator
 from typing import Any
 
-from stagewire.rpc.failures import describe, rebuild
-from stagewire.rpc.futures import Future
+from stagewire.rpc.failures import detach
+from stagewire.rpc.futures import Future, Slot
+from stagewire.rpc.thread_state import (
+    reset_thread_state,
+    restore_thread_state,
+    set_thread_state_aside,
+)
+
+_STOP_ATTEMPTS, _STOP_PATIENCE = 4, 0.5
 
 
 class EventLoop:
@@ -19,15 +28,25 @@ class EventLoop:
         self._thread.start()
 
     def submit(self, coroutine: Coroutine[Any, Any, Any]) -> Future[Any]:
-        future: Future[Any] = Future()
+        future = Slot()
         self._loop.call_soon_threadsafe(self._start, coroutine, future)
         return future
 
     def stop(self) -> None:
-        """Cancel the handlers that still wait."""
+        """Cancel the handlers that still wait, and raise SystemExit in those that never do.
+
+        A thread that returns from one of torch's operators after the interpreter has ended aborts
+        the process.
+        """
         self._loop.call_soon_threadsafe(self._loop.stop)
-        if self._thread is not threading.current_thread():
-            self._thread.join(1)
+        if self._thread is threading.current_thread():
+            return
+        for _ in range(_STOP_ATTEMPTS):
+            self._thread.join(_STOP_PATIENCE)
+            if not self._thread.is_alive():
+                return
+            ident = ctypes.c_ulong(self._thread.ident or 0)
+            ctypes.pythonapi.PyThreadState_SetAsyncExc(ident, ctypes.py_object(SystemExit))
 
     def _run(self) -> None:
         with self._runner:
@@ -40,8 +59,29 @@ class EventLoop:
 
     async def _drive(self, coroutine: Coroutine[Any, Any, Any], future: Future[Any]) -> None:
         try:
-            value = await coroutine
+            value = await _with_own_modes(coroutine)
         except BaseException as error:  # SystemExit would otherwise end the loop
-            future.set_exception(rebuild(describe(error, self._where)))
+            future.complete(None, detach(error, self._where))
+            error.with_traceback(None)  # or a handler that names it would keep its frames
         else:
             future.set_result(value)
+
+
+@types.coroutine
+def _with_own_modes(coroutine: Coroutine[Any, Any, Any]) -> Generator[Any, Any, Any]:
+    """Await `coroutine`. Its `with torch.no_grad()` does not reach those that run meanwhile."""
+    thrown: list[BaseException] = []  # a variable would tie the exception to this frame
+    try:
+        while True:
+            try:
+                awaited = coroutine.throw(thrown.pop()) if thrown else coroutine.send(None)
+            except StopIteration as stop:
+                return stop.value
+            state = set_thread_state_aside()
+            try:
+                yield awaited
+            except BaseException as error:
+                thrown.append(error)
+            restore_thread_state(state)
+    finally:
+        reset_thread_state()

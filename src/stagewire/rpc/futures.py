@@ -7,6 +7,7 @@ thread completes them whether or not anyone waits.
 
 import functools
 import logging
+import os
 import sys
 import threading
 from collections.abc import Callable, Generator
@@ -15,7 +16,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from stagewire._native import begin_blocking, end_blocking
 from stagewire.errors import StagewireError
-from stagewire.rpc.failures import clone, describe, rebuild
+from stagewire.rpc.failures import clone, detach
 
 if TYPE_CHECKING:
     from stagewire.rpc.calls import Call
@@ -24,6 +25,11 @@ T = TypeVar("T")
 S = TypeVar("S")
 
 _log = logging.getLogger("stagewire")
+
+# A callback that completes another future returns that one's callbacks instead of running them, so
+# that a long chain of `then`s needs no stack.
+_Callback = Callable[[Any], "_Due | None"]
+_Due = tuple["Future[Any]", list[_Callback]]
 
 
 class Future(Generic[T]):
@@ -34,9 +40,17 @@ class Future(Generic[T]):
     _done = False
     _value: Any = None
     _error: BaseException | None = None
-    _callbacks: list[Callable[[Any], object]] | None = None
+    _callbacks: list[_Callback] | None = None
+    _gates: list[threading.Lock] | None = None  # one for each blocked thread
     # Set while a call is in flight. Waiting through it reads the reply on the waiting thread.
     _call: "Call | None" = None
+
+    # Type checkers would take an overridden __new__ for the constructor's signature.
+    if not TYPE_CHECKING:
+
+        def __new__(cls):
+            kind = _torch_future() if cls is Future and sys.modules.get("torch") else cls
+            return (kind._torch_base or object).__new__(kind)
 
     def done(self) -> bool:
         return self._done
@@ -55,21 +69,18 @@ class Future(Generic[T]):
         """Wait without raising the future's exception. Returns whether it is complete."""
         gate = threading.Lock()
         gate.acquire()
-
-        def release(_: object) -> None:
-            gate.release()
-
-        # Ahead of the callbacks, which may themselves be waiting for this thread.
-        if not self._enlist(release, first=True):
-            return True
+        with self._lock:
+            if self._done:
+                return True
+            self._gates = [*(self._gates or ()), gate]
         begin_blocking()
         try:
             return gate.acquire(timeout=-1 if timeout is None else min(timeout, 1e9))
         finally:
             end_blocking()
             with self._lock:
-                if self._callbacks:
-                    self._callbacks.remove(release)
+                if self._gates:
+                    self._gates.remove(gate)
 
     def value(self) -> T:
         if not self._done:
@@ -80,7 +91,7 @@ class Future(Generic[T]):
 
     def exception(self) -> BaseException | None:
         """What `value` would raise, if the future is complete and has failed."""
-        return self._error and clone(self._error)
+        return None if self._error is None else clone(self._error)
 
     def add_done_callback(self, callback: Callable[["Future[T]"], object]) -> None:
         """Call `callback(self)` on completion, or now. Its exceptions are logged."""
@@ -89,23 +100,26 @@ class Future(Generic[T]):
         def bound(done: Future[T]) -> None:
             context.run(callback, done)
 
-        if not self._enlist(bound):
-            self._run(bound)
+        self._enlist(bound)
 
     def then(self, callback: Callable[["Future[T]"], S]) -> "Future[S]":
         """A future of `callback(self)`, which runs on completion."""
         result: Future[S] = new_future()
+        context = copy_context()
 
-        def chain(done: Future[T]) -> None:
+        def chain(done: Future[T]) -> _Due | None:
             try:
-                value = callback(done)
+                value = context.run(callback, done)
             except BaseException as error:
-                # The traceback becomes text, so that its frames can go.
-                result.set_exception(rebuild(describe(error, "this worker, in a callback")))
-            else:
-                result.set_result(value)
+                failure = detach(error, "this worker, in a callback")
+                if _is_ctrl_c(error):
+                    result.complete(None, failure)
+                    raise
+                error.with_traceback(None)  # or a callback that names it would keep its frames
+                return context.run(result._publish, None, failure)
+            return context.run(result._publish, value, None)
 
-        self.add_done_callback(chain)
+        self._enlist(chain)
         return result
 
     def set_result(self, result: T) -> None:
@@ -113,7 +127,9 @@ class Future(Generic[T]):
             raise StagewireError("the future is already complete")
 
     def set_exception(self, result: BaseException) -> None:
-        if not self.complete(None, clone(result)):
+        if not isinstance(result, BaseException):
+            raise TypeError(f"set_exception takes an exception, not {result!r}")
+        if not self.complete(None, detach(result, "the worker that set the future")):
             raise StagewireError("the future is already complete")
 
     def __await__(self) -> Generator[Any, None, T]:
@@ -133,35 +149,75 @@ class Future(Generic[T]):
             "with rpc.functions.async_execution"
         )
 
-    def _enlist(self, callback: Callable[[Any], object], first: bool = False) -> bool:
-        with self._lock:
-            if self._done:
-                return False
-            if self._callbacks is None:
-                self._callbacks = []
-            self._callbacks.insert(0 if first else len(self._callbacks), callback)
-            return True
-
     def complete(self, value: Any, error: BaseException | None) -> bool:
         """Returns False, and does nothing, if the future is already complete."""
+        due = self._publish(value, error)
+        if due and due[1]:
+            _run(due)
+        return due is not None
+
+    def _publish(self, value: Any, error: BaseException | None) -> _Due | None:
         with self._lock:
             if self._done:
-                return False
+                return None
             self._value, self._error, self._done, self._call = value, error, True, None
             callbacks, self._callbacks = self._callbacks, None
+            # Ahead of the callbacks, which may themselves be waiting for these threads.
+            while self._gates:
+                self._gates.pop().release()
         if base := self._torch_base:
             if error is not None:
                 base._set_unwrap_func(self, _raise_clone)
             base.set_result(self, value if error is None else error)
-        for callback in callbacks or ():
-            self._run(callback)
-        return True
+        return self, callbacks or []
 
-    def _run(self, callback: Callable[[Any], object]) -> None:
+    def _enlist(self, callback: _Callback) -> None:
+        with self._lock:
+            if not self._done:
+                if self._callbacks is None:
+                    self._callbacks = []
+                self._callbacks.append(callback)
+                return
+        _run((self, [callback]))
+
+
+class Slot(Future[Any]):
+    """Holds an RRef's value. Users never see one, so it need not be torch's."""
+
+    if not TYPE_CHECKING:
+        __new__ = object.__new__
+
+
+def _run(due: _Due) -> None:
+    stack = [(due[0], callback) for callback in reversed(due[1])]
+    interrupted = False
+    while stack:
+        future, callback = stack.pop()
         try:
-            callback(self)
-        except Exception:
-            _log.exception("a future's callback raised")
+            if more := callback(future):
+                stack += ((more[0], callback) for callback in reversed(more[1]))
+        except SystemExit:  # as in a thread, it ends only the callback
+            pass
+        except BaseException as error:
+            if _is_ctrl_c(error):
+                interrupted = True
+            else:
+                _log.exception("a future's callback raised")
+    if interrupted:
+        raise KeyboardInterrupt
+
+
+def _is_ctrl_c(error: BaseException) -> bool:
+    on_main = threading.current_thread() is threading.main_thread()
+    return on_main and isinstance(error, KeyboardInterrupt)
+
+
+def _renew_lock() -> None:
+    Future._lock = threading.RLock()
+
+
+# The thread that held the lock at a fork does not exist in the child.
+os.register_at_fork(after_in_child=_renew_lock)
 
 
 def _raise_clone(error: BaseException) -> None:
@@ -176,6 +232,8 @@ def _torch_future() -> type[Future[Any]]:
 
     class TorchFuture(Future[Any], torch.futures.Future[Any]):  # type: ignore[misc]
         _torch_base = base
+        if not TYPE_CHECKING:
+            __new__ = base.__new__
 
         def __init__(self) -> None:
             base.__init__(self, [])

@@ -73,6 +73,9 @@ class Ledger(Generic[S]):
     def __len__(self) -> int:
         return len(self._entries)
 
+    def slots(self) -> list[S]:
+        return [entry.slot for entry in self._entries.values()]
+
     def find(self, ref: RefId) -> S | None:
         """The slot, which may be asked for before its creator's request has come. None: gone."""
         entry = self._entry(ref)
@@ -124,8 +127,9 @@ class Ledger(Generic[S]):
         if not self._suspects or (self._audit and self._audit.suspects == self._suspects):
             return None
         self._audit, self._reports = None, {}
+        # With nothing to free, the audit can wait. It cannot be skipped: a value that is yet to
+        # come may already have passed through the suspects' hands.
         if not self._entries:
-            self._suspects.clear()
             return None
         self._audits += 1
         witnesses = frozenset(workers()) - self._dead

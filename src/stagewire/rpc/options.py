@@ -93,7 +93,9 @@ class TensorPipeRpcBackendOptions(RpcBackendOptions):
 
     def check(self) -> None:
         """Raise if a setting is invalid. They may have been assigned since construction."""
-        if not isinstance(self.num_worker_threads, int) or self.num_worker_threads < 1:
+        if not isinstance(self.num_worker_threads, int):
+            raise TypeError(f"num_worker_threads must be an int, not {self.num_worker_threads!r}")
+        if self.num_worker_threads < 1:
             raise ValueError(
                 f"num_worker_threads must be positive, not {self.num_worker_threads!r}"
             )

@@ -9,15 +9,14 @@ from contextlib import suppress
 from typing import Any, TypeVar
 
 from stagewire._native import Packet
-from stagewire.errors import PeerDiedError, StagewireError, ValueGoneError
-from stagewire.rpc.futures import Future
+from stagewire.errors import ClosedError, PeerDiedError, StagewireError, ValueGoneError
+from stagewire.rpc.futures import Slot
 from stagewire.rpc.ledger import Ledger, LoanId, RefId, first_loan
 from stagewire.rpc.notices import ABANDON, AUDIT, GRANT, RELEASE, REPORT, notify
 from stagewire.transport.group import Group, Member, Peer
 
 _T = TypeVar("_T")
 
-Slot = Future[Any]
 # How an RRef travels: its value's id, this loan's id, and its owner's name, rank and id.
 Loan = tuple[RefId, LoanId, str, int, int]
 
@@ -46,7 +45,7 @@ class References:
         self._held: dict[tuple[int, RefId, LoanId], None] = {}
 
         self._lock = threading.Lock()
-        self._ledger: Ledger[Slot] = Ledger(Future)
+        self._ledger: Ledger[Slot] = Ledger(Slot)
         # By peer, messages with RRefs: those opened, and, once it is lost, all that it sent.
         self._opened: Counter[int] = Counter()
         self._sent_by_lost: dict[int, int] = {}
@@ -56,7 +55,11 @@ class References:
 
     def clear(self) -> None:
         self._held.clear()
-        self._ledger = Ledger(Future)
+        with self._lock:
+            slots, self._ledger = self._ledger.slots(), Ledger(Slot)
+        for slot in slots:
+            if not slot.done():
+                slot.complete(None, ClosedError("RPC was shut down before this value was made"))
 
     # As a holder
 
@@ -116,7 +119,7 @@ class References:
         with self._lock:
             slot = self._ledger.find(ref)
         if slot is None:
-            slot = Future()
+            slot = Slot()
             slot.set_exception(
                 ValueGoneError(
                     f"{self._group.me} no longer has this RRef's value: a worker that "
@@ -126,7 +129,7 @@ class References:
         return slot
 
     def begin_creation(self, ref: RefId) -> Slot:
-        return self._update(self._ledger.begin_creation, ref) or Future()
+        return self._update(self._ledger.begin_creation, ref) or Slot()
 
     def on_notice(self, sender: Peer, notice: tuple[Any, ...]) -> None:
         kind, *fields = notice
@@ -149,7 +152,7 @@ class References:
         self._numbers.pop(lost.id, None)
         self._sent_by_lost[lost.id] = peer.link.counts()["lending_received"]
         for slot in self._update(self._ledger.lose, lost.id):
-            slot.set_exception(PeerDiedError(f"{lost} was lost before it had made this value"))
+            slot.complete(None, PeerDiedError(f"{lost} was lost before it had made this value"))
 
     def _update(self, change: Callable[..., _T], *arguments: object) -> _T:
         ledger = self._ledger
@@ -159,9 +162,9 @@ class References:
             freed, ledger.freed = ledger.freed, []
             audit = ledger.next_audit(self._group.by_id.copy)
         del freed
-        for witness in audit.witnesses if audit else ():
-            assert audit
-            notify(self._group.by_id.get(witness), AUDIT, audit.number, tuple(audit.suspects))
+        if audit:
+            for witness in audit.witnesses:
+                notify(self._group.by_id.get(witness), AUDIT, audit.number, tuple(audit.suspects))
         return result
 
     def _testify(self, owner: Peer, number: int, suspects: tuple[int, ...]) -> None:

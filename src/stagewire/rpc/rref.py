@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Callable
+from contextlib import suppress
+from sys import is_finalizing
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
 from stagewire._native import Handle
@@ -11,15 +13,17 @@ from stagewire.rpc.calls import Call, Request, make_request
 from stagewire.rpc.constants import UNSET_RPC_TIMEOUT
 from stagewire.rpc.directory import WorkerInfo, info_of
 from stagewire.rpc.failures import clone
-from stagewire.rpc.futures import Future
+from stagewire.rpc.futures import Slot, new_future
 from stagewire.rpc.ledger import LoanId, RefId
-from stagewire.rpc.references import References, Slot
+from stagewire.rpc.references import References
 from stagewire.transport.group import Member, Peer
 
 if TYPE_CHECKING:
     from stagewire.rpc.runtime import Runtime
 
 T = TypeVar("T")
+
+_STALE = "this RRef belongs to a group that has been shut down; make it again in the new one"
 
 
 class RRef(Handle, Generic[T]):
@@ -40,7 +44,7 @@ class RRef(Handle, Generic[T]):
         runtime = self._runtime = current.runtime()
         self._id, self._owner = runtime.references.new_own_id(), runtime.group.me
         self._peer = runtime.references.peer_of(self._owner)
-        self._slot = Future()
+        self._slot = Slot()
         self._slot.set_result(value)
 
     @classmethod
@@ -55,6 +59,8 @@ class RRef(Handle, Generic[T]):
         return self
 
     def __del__(self) -> None:
+        if is_finalizing():  # the links are closed, and even their errors can no longer be made
+            return
         try:
             if self._creation:
                 self._creation.peer.link.forget(self._creation.id)
@@ -158,25 +164,34 @@ class RRef(Handle, Generic[T]):
 
     def _lend(self, references: References) -> tuple[RefId, Member, Slot | None]:
         if references is not self._runtime.references:
-            raise ClosedError("this RRef belongs to a group that has been shut down")
+            raise ClosedError(_STALE)
         self._check_creation()
         return self._id, self._owner, self._slot
 
     def _link(self) -> Peer:
+        if self._runtime.group.closed:
+            raise ClosedError(_STALE)
         self._check_creation()
         if self._peer is None:
             raise PeerDiedError(f"the owner of this RRef, {self._owner}, has gone")
         return self._peer
 
     def _request(self, method: str | None, args: Any = (), kwargs: Any = None) -> Request:
-        return (self._id, method), args, kwargs or None
+        # The ledger lists a value only while it is on loan, so the owner's request takes one.
+        return (self._id if self._slot is None else self, method), args, kwargs or None
 
     def _call_sync(self, method: str, args: Any, kwargs: Any, timeout: float) -> Any:
         return self._runtime.calls.call(self._link(), self._request(method, args, kwargs), timeout)
 
     def _call_async(self, method: str, args: Any, kwargs: Any, timeout: float) -> Any:
+        try:
+            owner = self._link()
+        except StagewireError as error:
+            failed = new_future()
+            failed.complete(None, clone(error))
+            return failed
         request = self._request(method, args, kwargs)
-        return self._runtime.calls.call_async(self._link(), request, timeout, keep_alive=self)
+        return self._runtime.calls.call_async(owner, request, timeout, keep_alive=self)
 
     def _call_remote(self, method: str, args: Any, kwargs: Any, timeout: float) -> Any:
         # The caller may drop both RRefs at once, so the request takes a loan of its own.
@@ -195,16 +210,25 @@ class RRef(Handle, Generic[T]):
         try:
             call.collect(timeout)
         except StagewireError as error:
-            if call.peer.link.settled(call.id):  # else only this wait has timed out
-                self._creation, self._creation_failure = None, clone(error)
-            raise
+            if not call.peer.link.settled(call.id):  # only this wait has timed out
+                raise
+            # The reply may have come just after this wait gave up.
+            reply = None
+            with suppress(StagewireError):
+                reply = call.collect(0)
+            if reply is None:
+                self._creation_failure, self._creation = clone(error), None
+                raise
         self._creation = None
 
     def _await_slot(self, slot: Slot, timeout: float) -> None:
         self._await_creation(timeout)
         self._check_creation()
         if not slot.block(timeout):
-            raise CallTimeoutError(f"the RRef's value was not made within {timeout:g} s")
+            raise CallTimeoutError(
+                f"{self._owner} did not make this RRef's value within {timeout:g} s; pass a longer "
+                "timeout, or 0 for none"
+            )
 
 
 class _Proxy:

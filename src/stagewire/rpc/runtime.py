@@ -1,27 +1,32 @@
 """One worker of an RPC group: its parts, how its tasks reach them, and how it ends."""
 
+import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextvars import Context
 from typing import Any
 
-from stagewire._native import LOST, NOTICE, REQUEST, SETTLED, Parcel, pool_use
-from stagewire.errors import PeerError
+from stagewire._native import LOST, NOTICE, REQUEST, SETTLED, STRAY, Parcel, pool_use
+from stagewire.errors import PeerError, StagewireError
 from stagewire.rpc.calls import Calls, Request
 from stagewire.rpc.collectives import FINISHED, Gatherer, await_quiet, wait_until
 from stagewire.rpc.directory import Destination, find_peer
 from stagewire.rpc.envelopes import Envelopes
+from stagewire.rpc.failures import clone
 from stagewire.rpc.ledger import first_loan
 from stagewire.rpc.notices import END_TRACE
 from stagewire.rpc.options import TensorPipeRpcBackendOptions, seconds
 from stagewire.rpc.references import Loan, References
 from stagewire.rpc.rref import RRef
-from stagewire.rpc.server import Server, reset_thread_state
+from stagewire.rpc.server import Server
+from stagewire.rpc.thread_state import reset_thread_state
 from stagewire.rpc.tracing import Traces
 from stagewire.transport.codec import unpack
 from stagewire.transport.group import Group, Member, Peer
 from stagewire.transport.joining import join
 from stagewire.transport.plan import Plan
+
+_OUR_THREADS = "stagewire-worker", "stagewire-async"
 
 
 class Runtime:
@@ -37,7 +42,9 @@ class Runtime:
         self.envelopes = Envelopes(self.references, self.traces, self._borrow)
         self.calls = Calls(self.envelopes, options.rpc_timeout)
         self.gatherer = Gatherer(group.me, self.envelopes)
-        self._server = Server(group.me, self.references, self.traces, self.envelopes)
+        self._server = Server(
+            group.me, self.references, self.traces, self.envelopes, self._open_group
+        )
         group.on_close += (
             self.references.clear,
             self.traces.clear,
@@ -54,7 +61,7 @@ class Runtime:
         try:
             creation, failure = self.calls.start(owner, request, timeout, ref), None
         except PeerError as error:
-            creation, failure = None, error.with_traceback(None)
+            creation, failure = None, clone(error)
         except BaseException:
             self.references.abandon(owner, ref)
             raise
@@ -86,6 +93,11 @@ class Runtime:
 
     def shutdown(self, graceful: bool, timeout: float) -> None:
         deadline = time.monotonic() + seconds(timeout)
+        if graceful and threading.current_thread().name in _OUR_THREADS:
+            raise StagewireError(
+                "a graceful shutdown inside a handler or a callback would wait for itself; call it "
+                "from one of the program's own threads, or pass graceful=False"
+            )
         reason, missing = "it shut down without waiting for the others", []
         try:
             if graceful:
@@ -105,13 +117,23 @@ class Runtime:
         owed = [(peer, peer.link.counts()["calls_received"]) for peer in self.group.peers()]
         give_up = time.monotonic() + self.calls.default_timeout
 
-        def answered() -> bool:
-            return time.monotonic() > give_up or all(
+        def wait_for(condition: Callable[[], bool]) -> None:
+            wait_until(
+                lambda: condition() or time.monotonic() > give_up,
+                deadline,
+                "this worker's handlers",
+            )
+
+        # Answers to later calls count too, so this shows only that the earlier ones have started.
+        wait_for(
+            lambda: all(
                 not peer.alive or peer.link.counts()["calls_answered"] >= count
                 for peer, count in owed
             )
-
-        wait_until(answered, deadline, "this worker's handlers")
+        )
+        unanswered = self._server.unanswered or set()
+        started = unanswered.copy()
+        wait_for(lambda: not any(call in unanswered and call[0].alive for call in started))
         self._settle(deadline)
         return []
 
@@ -147,7 +169,11 @@ class Runtime:
         if kind == REQUEST:
             Context().run(self._server.serve, task, peer)
             return reset_thread_state()
-        if peer is None or group.closed:
+        if group.closed:
+            return None
+        if kind == STRAY:  # its RRefs are given back as they are dropped here
+            self.envelopes.take_loans(task.note)
+        if peer is None:
             return None
         if kind == NOTICE:
             notice = unpack(task)
@@ -158,7 +184,7 @@ class Runtime:
         elif kind == LOST:
             self.references.on_lost(peer)
             self.traces.on_lost(peer.member.id)
+            self._server.on_lost(peer)
+            self.gatherer.on_lost(peer.member.id)
             group.drop(peer, replaceable=self._open_group)
-        else:  # a stray reply, whose RRefs are given back as they are dropped here
-            self.envelopes.take_loans(task.note)
         return None

@@ -1,6 +1,5 @@
 """The called side: runs a request, and sends or keeps its outcome."""
 
-import sys
 import threading
 from collections.abc import Coroutine
 from contextlib import suppress
@@ -11,10 +10,10 @@ from typing import TYPE_CHECKING, Any
 from stagewire._native import Parcel
 from stagewire.errors import ClosedError, PeerError
 from stagewire.rpc.envelopes import Envelopes, Note
-from stagewire.rpc.failures import describe, rebuild
+from stagewire.rpc.failures import annotate, describe, detach
 from stagewire.rpc.functions import MARK
-from stagewire.rpc.futures import Future
-from stagewire.rpc.references import References, Slot
+from stagewire.rpc.futures import Future, Slot
+from stagewire.rpc.references import References
 from stagewire.rpc.tracing import Mark, Traces, active
 from stagewire.transport.codec import pack
 from stagewire.transport.group import Member, Peer
@@ -23,19 +22,32 @@ from stagewire.transport.names import find
 if TYPE_CHECKING:
     from stagewire.rpc.event_loop import EventLoop
 
+_FETCHERS = __name__, "torch.futures", "concurrent.futures._base"
+
 
 class Server:
     def __init__(
-        self, me: Member, references: References, traces: Traces, envelopes: Envelopes
+        self,
+        me: Member,
+        references: References,
+        traces: Traces,
+        envelopes: Envelopes,
+        track_unanswered: bool,
     ) -> None:
         self._me = me
         self._references, self._traces = references, traces
         self._seal, self._open = envelopes.seal, envelopes.open
         self._loop: EventLoop | None = None
         self._loop_lock = threading.Lock()
+        self._stopped = False
+        # The requests that have started, by caller and id. Only a worker that may leave before the
+        # others have finished needs to know them.
+        self.unanswered: set[tuple[Peer, int]] | None = set() if track_unanswered else None
 
     def serve(self, task: Parcel, caller: Peer | None) -> None:
         """`caller` is None if it has been lost since it sent the request."""
+        if self.unanswered is not None and caller:
+            self.unanswered.add((caller, task.id))
         note = task.note
         if note and note[2] and (trace := self._traces.enter(Mark(*note[2]))):
             active.set(trace)
@@ -62,32 +74,44 @@ class Server:
             if getattr(target, MARK, None) is True:
                 return self._answer_when_done(value, task, caller, slot)
         except BaseException as error:
-            return self._answer(task, caller, slot, None, error)
+            self._answer(task, caller, slot, None, error)
+            # A handler that keeps its exception, even in a variable, must not keep the arguments.
+            error.with_traceback(None)
+            return None
         return self._answer(task, caller, slot, value, None)
 
+    def on_lost(self, caller: Peer) -> None:
+        if self.unanswered:
+            self.unanswered -= {call for call in self.unanswered.copy() if call[0] is caller}
+
     def stop(self) -> None:
+        with self._loop_lock:
+            self._stopped = True
         if self._loop:
             self._loop.stop()
 
     def _run_coroutine(self, coroutine: Coroutine[Any, Any, Any]) -> Future[Any]:
         with self._loop_lock:
+            if self._stopped:
+                coroutine.close()
+                raise ClosedError(f"{self._me} has shut down")
             if self._loop is None:
                 from stagewire.rpc.event_loop import EventLoop
 
                 self._loop = EventLoop(self._me)
-        return self._loop.submit(coroutine)
+            return self._loop.submit(coroutine)
 
     def _answer_when_done(
         self, future: Any, task: Parcel, caller: Peer | None, slot: Slot | None
     ) -> None:
         def answer(done: Any) -> None:
-            value, error = None, done.exception() if hasattr(done, "exception") else None
-            if error is None:
-                try:
-                    value = done.value() if hasattr(done, "value") else done.result()
-                except BaseException as raised:
-                    error = raised
-            self._answer(task, caller, slot, value, error)
+            if isinstance(done, Future) and (failure := done.exception()) is not None:
+                return self._answer(task, caller, slot, None, failure)
+            try:
+                value = done.value() if hasattr(done, "value") else done.result()
+            except BaseException as error:
+                return self._answer(task, caller, slot, None, _as_stored(error))
+            return self._answer(task, caller, slot, value, None)
 
         if not hasattr(future, "add_done_callback"):
             raise TypeError(
@@ -108,32 +132,35 @@ class Server:
         value: Any,
         error: BaseException | None,
     ) -> None:
-        if slot is not None:
-            if error is None:
-                slot.set_result(value)
-            else:
-                slot.set_exception(rebuild(describe(error, self._me)))
-            value = error = None  # the reply only confirms that the value has been made
-        if caller is None:
-            return
-        if error is None:
+        try:
+            if slot is not None:
+                slot.complete(value, None if error is None else detach(error, self._me))
+                value = error = None  # the reply only confirms that the value has been made
+            if caller is None:
+                return
+            if error is not None:
+                self._refuse(task, error)
+                return
             try:
                 task.reply(self._seal(value, caller), False)
-                return
-            except Exception as unsendable:
-                unsendable.add_note("The function returned, but its result could not be sent.")
-                error = unsendable
+            except BaseException as unsendable:
+                annotate(unsendable, "The function returned, but its result could not be sent.")
+                self._refuse(task, unsendable)
+        finally:
+            if self.unanswered and caller:
+                self.unanswered.discard((caller, task.id))
+
+    def _refuse(self, task: Parcel, error: BaseException) -> None:
         with suppress(PeerError, ClosedError):  # the caller has gone
             task.reply(pack(describe(error, self._me)), True)
 
 
-def reset_thread_state() -> None:
-    """Undo what a task left switched on or off in torch, so that the next starts clean."""
-    torch = sys.modules.get("torch")
-    if torch is None or not hasattr(torch, "is_autocast_enabled"):  # absent, or half imported
-        return
-    if not torch.is_grad_enabled():
-        torch.set_grad_enabled(True)
-    if torch._C._is_any_autocast_enabled():
-        for device in "cpu", "cuda":
-            torch.set_autocast_enabled(device, False)
+def _as_stored(error: BaseException) -> BaseException:
+    """Take the frames that fetched a future's exception off its traceback again.
+
+    They refer to the future, and the collector cannot see a cycle that runs through torch's.
+    """
+    entry = error.__traceback__
+    while entry and entry.tb_frame.f_globals.get("__name__") in _FETCHERS:
+        entry = entry.tb_next
+    return error.with_traceback(entry)
