@@ -10,6 +10,8 @@ namespace {
 constexpr size_t kHugePage = size_t(2) << 20;
 // Below this size malloc reuses memory well by itself.
 constexpr size_t kSmallestPooled = size_t(32) << 10;
+// A block whose neighbours were freed is a mapping of its own, and Linux allows 65,530 by default.
+constexpr size_t kMostLent = size_t(1) << 13;
 
 // The kernel merges neighbouring anonymous mappings, so holding many blocks costs few of them.
 Block map_block(size_t size) {
@@ -24,7 +26,11 @@ Block map_block(size_t size) {
 Buffer PrivatePool::allocate(size_t size) {
   if (size < kSmallestPooled) return Buffer::from_heap(size);
   const size_t rounded = BlockCache::round_up(size);
-  std::lock_guard lock(fork_mutex());
+  std::unique_lock lock(fork_mutex());
+  if (lent_.size() >= kMostLent) {
+    lock.unlock();
+    return Buffer::from_heap(size);
+  }
   std::optional<Block> block = cache_.take(rounded);
   if (!block) block = map_block(rounded);
   lent_[block->data] = block->size;

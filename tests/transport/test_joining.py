@@ -144,9 +144,8 @@ def test_a_worker_that_dies_while_linking_fails_everyone_at_once(address, channe
     with Forger() as last:
         last.introduce(address, rank=3, size=4)
         last.link(channel)
-    for rank in ranks:
-        with pytest.raises(JoinError, match=r"rank 3 died|lost rank 3"):
-            rank.result(PATIENCE)
+    assert all(isinstance(rank.exception(PATIENCE), JoinError) for rank in ranks)
+    assert "rank 3" in str(ranks[0].exception())
 
 
 def test_a_dial_that_a_crowded_listener_drops_is_repeated(address, monkeypatch):

@@ -10,6 +10,7 @@ import pytest
 from stagewire._native import pool_use
 from stagewire.errors import PeerClosedError, PeerDiedError
 from tests.transport.peers import (
+    KIB,
     MIB,
     PATIENCE,
     address_of,
@@ -68,6 +69,19 @@ def test_hoarding_exhausts_no_descriptors_or_mappings(job, route, rounds, count,
     more_descriptors, more_mappings = job.start(hold, route, rounds, count, size).result()
     assert more_descriptors == 0
     assert more_mappings < 500
+
+
+def keep_every_other():
+    before, held = mappings(), []
+    with pair_on("tcp4") as pair:
+        for _ in range(16):
+            held += pair.carry(list(np.zeros((1000, 32 * KIB), np.uint8)))
+    del held[::2]
+    return mappings() - before
+
+
+def test_a_hoard_with_gaps_does_not_take_a_mapping_for_each_tensor(job):
+    assert job.start(keep_every_other).result() < 5000
 
 
 def in_use():
