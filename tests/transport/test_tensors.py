@@ -7,7 +7,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.transport.peers import MIB, pair_on
+from stagewire.transport.codec import pack, unpack
+from tests.transport.peers import MIB, PATIENCE, pair_on
 
 # torch warns when a tensor of a young or a retiring kind is made.
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -161,6 +162,17 @@ def test_a_result_arrives_as_a_leaf_that_requires_a_gradient(pair):
     got = pair.carry(torch.ones(3, requires_grad=True) * 2)
     (got * got).sum().backward()
     assert got.grad.tolist() == [4, 4, 4]
+
+
+def test_both_sides_list_the_same_tensors_as_requiring_gradients(pair):
+    plain, labelled, conjugate = (torch.full((2,), 1j * i, requires_grad=True) for i in (1, 2, 3))
+    labelled.label = "a"
+    value = [labelled, plain, torch.ones(2), conjugate.conj(), torch.nn.Parameter(torch.ones(2))]
+    sent, got = [], []
+    pair.sender._link(1).put(0, pack(value, sent), PATIENCE)
+    unpack(pair.receiver._link(0).get(0, PATIENCE), graded=got)
+    assert len(sent) == 4
+    assert [tensor.tolist() for tensor in got] == [tensor.tolist() for tensor in sent]
 
 
 def test_a_module_keeps_its_tied_weights(pair):

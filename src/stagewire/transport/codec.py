@@ -104,12 +104,14 @@ def pack(value: object, graded: list[Any] | None = None) -> Packet:
 def unpack(parcel: Parcel, handles: Sequence[object] = (), graded: list[Any] | None = None) -> Any:
     """The parcel's value. `handles` stand in for the sender's `packet.handles`, in order."""
     data = parcel.take_pickle()
+    # Before loading, which may turn a plain array into a rebuilt tensor that requires gradients.
+    plain = () if graded is None else _requiring_grad(parcel.arrays)
     if data is None:
         value, rebuilt = parcel.plain(handles), ()
     else:
         value, rebuilt = _PacketUnpickler(data, [*parcel.arrays, *reversed(handles)]).load()
     if graded is not None:
-        graded += *rebuilt, *_requiring_grad(parcel.arrays)
+        graded += *rebuilt, *plain
     return value
 
 
