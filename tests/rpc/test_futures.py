@@ -89,6 +89,18 @@ def test_ctrl_c_in_a_callback_reaches_the_main_thread_and_strands_nothing():
     assert later.value() == 1
 
 
+def test_a_callback_that_names_its_exception_leaks_nothing():
+    def fail(_):
+        local, error = Tracked(), KeyError()
+        gone.append(weakref.ref(local))
+        raise error
+
+    future, gone = rpc.Future(), []
+    future.then(fail)
+    future.set_result(None)
+    assert gone[0]() is None
+
+
 def test_a_chain_may_be_longer_than_the_stack():
     first = last = rpc.Future()
     for _ in range(5000):

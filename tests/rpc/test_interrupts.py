@@ -31,6 +31,8 @@ def interrupted():
 
     def waiting():
         frame = sys._current_frames()[main]
+        while frame.f_globals["__name__"].partition(".")[0] in sys.stdlib_module_names:
+            frame = frame.f_back
         places.append((frame.f_code, frame.f_lasti))
         ours = frame.f_globals["__name__"].startswith("stagewire.")
         return ours and places[-5:].count(places[-1]) == 5
@@ -80,6 +82,19 @@ def interrupt_shutdown(rank):
 
 def test_an_interrupted_shutdown_still_stops(job):
     job.run(interrupt_shutdown, 2)
+
+
+def interrupt_init(rank):
+    with interrupted():
+        join("alone", rank, 2)
+    join("alone", 0, 1)
+    assert on("alone", echo, 1) == 1
+    rpc.shutdown()
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+def test_an_interrupted_init_can_be_repeated(job, rank):
+    job.start(interrupt_init, rank).result()
 
 
 class AlarmError(BaseException):

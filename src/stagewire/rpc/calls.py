@@ -83,26 +83,27 @@ class Call:
 
     def settle(self) -> None:
         """Wait for the call and complete its future, unless another thread does."""
-        # Signal handlers run as a native call returns, before its result is assigned. `extend`
-        # stores the reply first, so that an interruption cannot lose it and strand the future.
-        replies: list[Parcel | None] = []
+        reply = None
         try:
             try:
-                replies.extend(map(self.peer.link.collect, (self.id,), _FOR_EVER))
+                # After a plain call, signal handlers would run before the reply was assigned, and
+                # one that raised would lose it and strand the future. Unpacking gives them no turn.
+                (reply,) = map(self.peer.link.collect, (self.id,), _FOR_EVER)
             except _LINK_ERRORS as error:
                 return self.finish(None, _explain(error, self.target, self.timeout))
-            if (reply := replies[0]) is None:
+            if reply is None:
                 return None
             try:
-                value = self.calls.load(reply)
+                value = self.calls.open(reply, reply.note)
             except Exception as error:
+                annotate(error, _UNLOADABLE)
                 return self.finish(None, detach(error, "this worker"))
             if reply.failed:
                 return self.finish(None, rebuild(value))
             return self.finish(value, None)
         except BaseException as raised:
             # With no reply, this came from a signal handler, and leaves the call in flight.
-            if any(replies):
+            if reply is not None:
                 self.finish(None, StagewireError(f"{raised!r} came while the reply was loading"))
             raise
 
@@ -120,7 +121,7 @@ class Call:
 class Calls:
     def __init__(self, envelopes: Envelopes, default_timeout: float) -> None:
         self.default_timeout = seconds(default_timeout)
-        self._seal, self._open = envelopes.seal, envelopes.open
+        self._seal, self.open = envelopes.seal, envelopes.open
         self.next_id = itertools.count().__next__
         # Calls with futures. Each stays until its callbacks have run, as they may make more calls.
         self.unfinished: dict[int, Call] = {}
@@ -150,23 +151,15 @@ class Calls:
             raise
         return call
 
-    def load(self, reply: Parcel) -> Any:
-        """The function's result or, if the reply has `failed`, the description of its exception."""
-        try:
-            return self._open(reply, reply.note)
-        except Exception as error:
-            annotate(error, _UNLOADABLE)
-            raise
-
     def result(self, reply: Parcel) -> Any:
-        if reply.failed:
-            raise rebuild(self.load(reply))
-        # As `load` does, without the cost of calling it.
         try:
-            return self._open(reply, reply.note)
+            value = self.open(reply, reply.note)
         except Exception as error:
             annotate(error, _UNLOADABLE)
             raise
+        if reply.failed:
+            raise rebuild(value)
+        return value
 
     def call_async(
         self, peer: Peer, request: Request, timeout: float, keep_alive: object = None

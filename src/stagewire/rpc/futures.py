@@ -10,7 +10,7 @@ import logging
 import os
 import sys
 import threading
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Sequence
 from contextvars import copy_context
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
@@ -29,7 +29,7 @@ _log = logging.getLogger("stagewire")
 # A callback that completes another future returns that one's callbacks instead of running them, so
 # that a long chain of `then`s needs no stack.
 _Callback = Callable[[Any], "_Due | None"]
-_Due = tuple["Future[Any]", list[_Callback]]
+_Due = tuple["Future[Any]", Sequence[_Callback]]
 
 
 class Future(Generic[T]):
@@ -107,7 +107,7 @@ class Future(Generic[T]):
         result: Future[S] = new_future()
         context = copy_context()
 
-        def chain(done: Future[T]) -> _Due | None:
+        def chain(done: Future[T]) -> _Due:
             try:
                 value = context.run(callback, done)
             except BaseException as error:
@@ -116,8 +116,8 @@ class Future(Generic[T]):
                     result.complete(None, failure)
                     raise
                 error.with_traceback(None)  # or a callback that names it would keep its frames
-                return context.run(result._publish, None, failure)
-            return context.run(result._publish, value, None)
+                return result, context.run(result._publish, None, failure) or ()
+            return result, context.run(result._publish, value, None) or ()
 
         self._enlist(chain)
         return result
@@ -151,12 +151,12 @@ class Future(Generic[T]):
 
     def complete(self, value: Any, error: BaseException | None) -> bool:
         """Returns False, and does nothing, if the future is already complete."""
-        due = self._publish(value, error)
-        if due and due[1]:
-            _run(due)
-        return due is not None
+        if callbacks := self._publish(value, error):
+            _run((self, callbacks))
+        return callbacks is not None
 
-    def _publish(self, value: Any, error: BaseException | None) -> _Due | None:
+    def _publish(self, value: Any, error: BaseException | None) -> Sequence[_Callback] | None:
+        """Returns the callbacks that are now due; None if the future was already complete."""
         with self._lock:
             if self._done:
                 return None
@@ -169,7 +169,7 @@ class Future(Generic[T]):
             if error is not None:
                 base._set_unwrap_func(self, _raise_clone)
             base.set_result(self, value if error is None else error)
-        return self, callbacks or []
+        return callbacks or ()
 
     def _enlist(self, callback: _Callback) -> None:
         with self._lock:
