@@ -83,11 +83,15 @@ bool Link::settled(uint64_t id) {
   return call == calls_.end() || is_settled(call->second);
 }
 
-void Link::forget(uint64_t id) {
+void Link::forget(uint64_t id, bool wanted) {
   Lock lock(mutex_);
   const auto call = calls_.find(id);
   if (call == calls_.end()) return;
   call->second.forgotten = true;
+  if (wanted && is_pending(call->second)) {
+    call->second.expired = false;
+    call->second.deadline = kNever;
+  }
   if (!is_settled(call->second)) return;
   drop_reply(std::move(call->second.reply));
   calls_.erase(call);
@@ -301,7 +305,7 @@ Link::Counts Link::counts() {
   Counts counts = counts_;
   counts.calls_answered = calls_answered_;
   counts.bytes_sent = writer_.bytes_sent();
-  for (const auto& [id, call] : calls_) counts.calls_pending += !is_settled(call);
+  for (const auto& [id, call] : calls_) counts.calls_pending += is_pending(call);
   return counts;
 }
 

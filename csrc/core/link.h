@@ -40,8 +40,11 @@ class Link : public std::enable_shared_from_this<Link> {
   // null if another thread has collected it. If the patience runs out, the call stays in flight.
   MessagePtr collect(uint64_t id, Patience& patience);
   bool settled(uint64_t id);
-  // Nobody will collect the call. It still counts as pending until it settles.
-  void forget(uint64_t id);
+  // Nobody will collect the call. It still counts as pending until it settles or, if it is
+  // `wanted`, until it is answered, whatever its deadline.
+  void forget(uint64_t id, bool wanted = false);
+  // For a reply that was collected but will not be read.
+  void drop_reply(MessagePtr reply);
 
   // Sends a reply, a stream value or a notice.
   void send(const Outgoing& message, Patience& patience);
@@ -76,7 +79,7 @@ class Link : public std::enable_shared_from_this<Link> {
     Time deadline;
     uint8_t depth;
     bool announce;
-    bool expired = false, forgotten = false;
+    bool expired = false, answered_late = false, forgotten = false;
     MessagePtr reply = nullptr;
   };
   using Lock = std::unique_lock<std::mutex>;
@@ -91,9 +94,12 @@ class Link : public std::enable_shared_from_this<Link> {
   void deliver_finished();
   void deliver(MessagePtr message);
   bool is_settled(const Call& call) const { return call.reply || call.expired || failure_; }
+  // A deadline that nobody has heard of is no reason for a shutdown to cut the work short.
+  bool is_pending(const Call& call) const {
+    return !call.reply && !call.answered_late && !failure_ && !(call.expired && call.announce);
+  }
   void announce(uint64_t id, const Call& call);
   void submit(Task::Type type, MessagePtr message);
-  void drop_reply(MessagePtr reply);
   void end_reading(const Error& why);
   Error timed_out(const std::string& waiting_for) const;
 

@@ -81,7 +81,11 @@ void Link::deliver(MessagePtr message) {
     case Kind::reply:
     case Kind::failure: {
       const auto call = calls_.find(header.id);
-      if (call == calls_.end() || is_settled(call->second)) return drop_reply(std::move(message));
+      if (call == calls_.end()) return drop_reply(std::move(message));
+      if (is_settled(call->second)) {
+        call->second.answered_late = true;
+        return drop_reply(std::move(message));
+      }
       if (call->second.forgotten) {
         calls_.erase(call);
         return drop_reply(std::move(message));

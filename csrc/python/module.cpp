@@ -18,13 +18,16 @@ namespace {
 
 using namespace nb::literals;
 
+// By Fault. They are looked up at import, since nothing can be while the interpreter is ending.
+constexpr const char* kErrorNames[] = {"CallTimeoutError", "PeerDiedError", "PeerSilentError",
+                                       "PeerClosedError",  "ProtocolError", "ClosedError"};
+nb::handle error_classes[std::size(kErrorNames)];
+
 nb::object to_python(const Error& error) {
-  static constexpr const char* kClasses[] = {"CallTimeoutError", "PeerDiedError", "PeerSilentError",
-                                             "PeerClosedError",  "ProtocolError", "ClosedError"};
   const std::string_view what = error.what();
   const nb::object text =
       nb::steal(PyUnicode_DecodeUTF8(what.data(), Py_ssize_t(what.size()), "replace"));
-  return nb::module_::import_("stagewire.errors").attr(kClasses[int(error.fault)])(text);
+  return error_classes[size_t(error.fault)](text);
 }
 
 void translate(const std::exception_ptr& thrown, void*) {
@@ -186,7 +189,9 @@ void bind_link(nb::module_& module) {
              return parcel_of(self, usable(self).collect(id, patience));
            })
       .def("settled", [](Link& self, uint64_t id) { return usable(self).settled(id); })
-      .def("forget", [](Link& self, uint64_t id) { usable(self).forget(id); })
+      .def(
+          "forget", [](Link& self, uint64_t id, bool wanted) { usable(self).forget(id, wanted); },
+          "id"_a, "wanted"_a = false)
       .def("notify", [](Link& self, Packet& packet) { send(self, packet, Kind::notice, 0); })
       .def("put", [](Link& self, uint64_t tag, Packet& packet,
                      double timeout) { send(self, packet, Kind::stream, tag, timeout); })
@@ -267,6 +272,10 @@ NB_MODULE(_native, module) {
   using namespace stagewire::python;
   // Daemon threads still hold objects when the interpreter ends.
   nb::set_leak_warnings(false);
+  const nb::module_ errors = nb::module_::import_("stagewire.errors");
+  for (size_t i = 0; i < std::size(kErrorNames); ++i) {
+    error_classes[i] = nb::getattr(errors, kErrorNames[i]).release();
+  }
   nb::register_exception_translator(translate);
   bind_values(module);
   bind_link(module);

@@ -158,6 +158,12 @@ Outgoing Packet::message(Kind kind, uint64_t id) {
   return {{.kind = kind, .lends = !handles.empty(), .id = id}, payload_, tensors_};
 }
 
+// An interrupt can come between a reply's return and its reading. Its loans must still end.
+Parcel::~Parcel() {
+  if (!task.message || task.type != Task::Type::settled || note_read_) return;
+  if (!task.link->inherited()) task.link->drop_reply(std::move(task.message));
+}
+
 Message& Parcel::message() const {
   if (!task.message) throw nb::value_error("this task has no message");
   return *task.message;
@@ -171,6 +177,7 @@ Parcel::Sections Parcel::sections() const {
 }
 
 nb::object Parcel::note() {
+  note_read_ = true;
   Cursor cursor(sections().note);
   if (cursor.rest().empty()) return nb::none();
   return as_described([&] { return decode(cursor, nb::tuple(), 0); });

@@ -58,6 +58,8 @@ class Packet {
 class Parcel {
  public:
   explicit Parcel(Task task) : task(std::move(task)) {}
+  Parcel(Parcel&&) = default;
+  ~Parcel();
 
   nb::object note();
   nb::object pickle();  // None for a plain value
@@ -76,6 +78,7 @@ class Parcel {
   nb::object decode(Cursor& cursor, nb::handle handles, int depth);
 
   nb::object arrays_;
+  bool note_read_ = false;
 };
 
 }  // namespace stagewire::python

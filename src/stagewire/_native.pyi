@@ -71,8 +71,11 @@ class Link:
         The call stays in flight if this wait, rather than the call itself, times out.
         """
     def settled(self, id: int, /) -> bool: ...
-    def forget(self, id: int, /) -> None:
-        """Nobody will collect the call. If its reply has handles, that becomes a STRAY task."""
+    def forget(self, id: int, wanted: bool = False) -> None:
+        """Nobody will collect the call. If its reply has handles, that becomes a STRAY task.
+
+        A `wanted` call stays pending until it is answered, whatever its deadline.
+        """
     def notify(self, packet: Packet, /) -> None:
         """Send a NOTICE task, without waiting for a slow peer."""
     def put(self, tag: int, packet: Packet, timeout: float, /) -> None: ...

@@ -1,7 +1,9 @@
 """Stopping, however the group has fared."""
 
 import asyncio
+import contextlib
 import gc
+import io
 import os
 import threading
 
@@ -224,3 +226,45 @@ def start_again(rank):
 def test_a_group_can_be_started_again_and_leaves_nothing_behind(job, channel):
     for counts in job.run(start_again, 2):
         assert counts[-1] <= counts[1]
+
+
+def finish_when_told(name):
+    wait_at_gate()
+    # Were the shutdown not waiting, w0 would be gone by the end of this.
+    for _ in range(200):
+        on("w0", echo)
+    keep(on("w0", echo, "finished"), name)
+
+
+def outlast_the_timeout(rank):
+    join(f"w{rank}", rank, 2)
+    if rank == 0:
+        held = rpc.remote("w1", finish_when_told, ("held",), timeout=0.01)
+        rpc.remote("w1", finish_when_told, ("dropped",), timeout=0.01)
+        with pytest.raises(CallTimeoutError):
+            rpc.rpc_async("w1", wait_at_gate, timeout=0.05).wait()
+        on("w1", open_gate)
+    rpc.shutdown()
+    return (kept("held"), kept("dropped")) if rank else held.is_owner()
+
+
+def test_shutdown_waits_for_a_remote_call_whose_timeout_nobody_saw(job):
+    assert job.run(outlast_the_timeout, 2) == [False, ("finished", "finished")]
+
+
+def abandon_a_handler(rank):
+    join(f"w{rank}", rank, 2)
+    if rank == 0:
+        with pytest.raises(CallTimeoutError):
+            rpc.rpc_sync("w1", wait_at_gate, timeout=0.01)
+        on("w1", await_arrival)
+    with contextlib.redirect_stderr(io.StringIO()) as stderr:
+        rpc.shutdown()
+    open_gate()
+    return stderr.getvalue()
+
+
+def test_shutdown_says_when_it_leaves_a_handler_running(job):
+    quiet, warned = job.run(abandon_a_handler, 2)
+    assert not quiet
+    assert "1 of its handlers still running" in warned

@@ -63,7 +63,7 @@ class RRef(Handle, Generic[T]):
             return
         try:
             if self._creation:
-                self._creation.peer.link.forget(self._creation.id)
+                self._creation.peer.link.forget(self._creation.id, wanted=True)
             if self._loan:
                 self._runtime.references.drop(self._owner, self._peer, self._id, self._loan)
         except ClosedError:  # a forked child's copy is not a loan of its own

@@ -1,5 +1,6 @@
 """One worker of an RPC group: its parts, how its tasks reach them, and how it ends."""
 
+import logging
 import threading
 import time
 from collections.abc import Callable, Iterable
@@ -26,6 +27,7 @@ from stagewire.transport.group import Group, Member, Peer
 from stagewire.transport.joining import join
 from stagewire.transport.plan import Plan
 
+_log = logging.getLogger("stagewire")
 _OUR_THREADS = "stagewire-worker", "stagewire-async"
 
 
@@ -105,6 +107,13 @@ class Runtime:
                 reason = FINISHED
         finally:
             self.group.close(reason)
+        if graceful and (running := self.group.running_handlers()):
+            _log.warning(
+                "%s has shut down with %d of its handlers still running, since their callers timed "
+                "out or were lost; give long calls timeout=0",
+                self.group.me,
+                running,
+            )
         if missing:
             raise type(missing[0])(f"shut down without all workers: {'; '.join(map(str, missing))}")
 

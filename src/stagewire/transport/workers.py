@@ -21,6 +21,9 @@ class Workers:
         self._threads: set[threading.Thread] = set()
         self._start_thread()
 
+    def __len__(self) -> int:
+        return len(self._threads)
+
     def join(self, patience: float) -> bool:
         """Wait a while for the threads of a stopped endpoint. Returns whether all have ended."""
         deadline = time.monotonic() + patience
