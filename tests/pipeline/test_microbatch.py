@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from stagewire.pipeline import PipelineError
+from stagewire.pipeline import NoChunk, PipelineError
 from stagewire.pipeline.microbatch import Batch, join
 
 
@@ -19,6 +19,14 @@ def test_tensors_are_cut_and_everything_else_is_repeated():
     assert (first["a"].tolist(), second["a"].tolist()) == ([0, 1], [2, 3])
     assert second["b"][0] is second["a"]
     assert second["b"][1:] == ("same", 7)
+
+
+def test_a_marked_tensor_is_not_cut():
+    first, second = Batch(
+        {"x": torch.arange(4), "table": NoChunk(torch.arange(3))}, None, 2
+    ).inputs()
+    assert first["table"].tolist() == second["table"].tolist() == [0, 1, 2]
+    assert second["x"].tolist() == [2, 3]
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,25 @@
-"""Pipeline-parallel training: one model, cut into stages that run in different processes."""
+"""Pipeline-parallel training: `Pipeline` over several processes, `Pipe` over one's devices."""
 
-from stagewire.pipeline.errors import PipelineError
+from stagewire.pipeline import skip
+from stagewire.pipeline.balance import balance_by_size, balance_by_time
+from stagewire.pipeline.checkpoint import is_checkpointing, is_recomputing
+from stagewire.pipeline.errors import BalanceError, PipelineError
+from stagewire.pipeline.microbatch import NoChunk
+from stagewire.pipeline.partition import WithDevice, partition_model
+from stagewire.pipeline.pipe import Pipe
 from stagewire.pipeline.pipeline import Pipeline
 
-__all__ = ["Pipeline", "PipelineError"]
+__all__ = [
+    "BalanceError",
+    "NoChunk",
+    "Pipe",
+    "Pipeline",
+    "PipelineError",
+    "WithDevice",
+    "balance_by_size",
+    "balance_by_time",
+    "is_checkpointing",
+    "is_recomputing",
+    "partition_model",
+    "skip",
+]

@@ -23,7 +23,7 @@ def pack(value: Any) -> tuple[Any, list[Tensor]]:
     if isinstance(value, Tensor):
         return value, [value] if value.requires_grad else []
     skeleton, tensors = take_apart(value)
-    message = skeleton, tuple(tensors), _sharing_memory(tensors)
+    message = skeleton, tuple(tensors), sharing_memory(tensors)
     return message, [tensor for tensor in tensors if tensor.requires_grad]
 
 
@@ -60,7 +60,7 @@ def backpropagate(tensors: Sequence[Tensor], gradients: Sequence[Tensor | None])
         torch.autograd.backward(roots, seeds)
 
 
-def _sharing_memory(tensors: list[Tensor]) -> tuple[int, ...]:
+def sharing_memory(tensors: list[Tensor]) -> tuple[int, ...]:
     storages = {
         place: tensor.untyped_storage().data_ptr()
         for place, tensor in enumerate(tensors)
@@ -74,8 +74,13 @@ def _writable(leaf: Tensor) -> Tensor:
     """Autograd forbids writing to a leaf or a view of one, and a first layer may work in place."""
     if leaf.layout is not torch.strided or leaf.nbytes <= _CHEAP_COPY_BYTES:
         return leaf.clone()
-    alias: Tensor = _Alias.apply(leaf)  # type: ignore[no-untyped-call]
-    return alias
+    return alias(leaf)
+
+
+def alias(leaf: Tensor) -> Tensor:
+    """The same memory and strides, in a tensor that may be written to."""
+    writable: Tensor = _Alias.apply(leaf)  # type: ignore[no-untyped-call]
+    return writable
 
 
 class _Alias(torch.autograd.Function):

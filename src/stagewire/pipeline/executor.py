@@ -2,11 +2,14 @@
 
 from collections import deque
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from stagewire.pipeline.boundary import Arrival, backpropagate, pack
+from stagewire.pipeline.checkpoint import Checkpoint, Region
 from stagewire.pipeline.group import Group
 from stagewire.pipeline.loss import StepLoss
 from stagewire.pipeline.microbatch import Batch
@@ -19,8 +22,14 @@ _NEED_ALL_OUTPUTS = None
 class Executor:
     """The state of one call on one stage."""
 
-    def __init__(self, layers: Sequence[nn.Module], group: Group, batch: Batch) -> None:
-        self._layers = layers
+    def __init__(
+        self, layers: Sequence[nn.Module], group: Group, batch: Batch, checkpointed: int = 0
+    ) -> None:
+        """The first `checkpointed` micro-batches are recomputed."""
+        self._call = partial(_call_layers, layers)
+        self._checkpointed = checkpointed
+        self._region = Region(self._call, layers, torch.device("cpu")) if checkpointed else None
+        self._checkpoints: dict[int, Checkpoint | None] = {}
         self._batch = batch
         self._send, self._recv = group.streams.send, group.streams.recv
         self._previous, self._next = group.rank - 1, group.rank + 1
@@ -43,26 +52,28 @@ class Executor:
     def evaluate(self) -> list[Any]:
         """Run every forward pass. Returns each micro-batch's output on the last stage."""
         outputs = []
-        for _ in self._batch.sizes:
-            output, _ = self._run_layers()
+        for microbatch in range(len(self._batch.sizes)):
+            output, _ = self._run_layers(microbatch)
             if self._last:
                 outputs.append(output)
             else:
                 self._send(self._next, pack(output)[0])
         return outputs
 
-    def _run_layers(self) -> tuple[Any, list[Tensor]]:
+    def _run_layers(self, microbatch: int) -> tuple[Any, list[Tensor]]:
         arrival = None if self._first else Arrival(self._recv(self._previous))
         value = next(self._inputs) if arrival is None else arrival.value
-        for layer in self._layers:
-            value = layer(value)
+        if self._region is not None and microbatch < self._checkpointed:
+            value, self._checkpoints[microbatch] = self._region.run(value)
+        else:
+            value = self._call(value)
         if arrival is None:
             return value, []
         arrival.check_aliases()
         return value, arrival.leaves
 
     def _forward(self, microbatch: int, loss: StepLoss | None) -> None:
-        output, self._leaves[microbatch] = self._run_layers()
+        output, self._leaves[microbatch] = self._run_layers(microbatch)
         if loss is not None:
             loss.forward(microbatch, output)
         else:
@@ -71,9 +82,12 @@ class Executor:
 
     def _backward(self, microbatch: int, loss: StepLoss | None) -> bool:
         """Returns False, having done nothing, if the remaining forward passes must come first."""
+        checkpoint = self._checkpoints.pop(microbatch, None)
         if loss is not None:
             done = loss.backward(microbatch)
         else:
+            if checkpoint is not None and self._roots[microbatch]:
+                checkpoint.recompute()  # Now, while the next stage is still making the gradients.
             gradients = self._recv(self._next)
             if done := gradients is not _NEED_ALL_OUTPUTS:
                 backpropagate(self._roots.pop(microbatch), gradients)
@@ -86,3 +100,9 @@ class Executor:
                 else _NEED_ALL_OUTPUTS,
             )
         return done
+
+
+def _call_layers(layers: Sequence[nn.Module], value: Any) -> Any:
+    for layer in layers:
+        value = layer(value)
+    return value

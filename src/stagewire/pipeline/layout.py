@@ -7,6 +7,8 @@ from itertools import chain, pairwise
 from torch import Tensor, nn
 
 from stagewire.pipeline.balance import balance, estimate_cost
+from stagewire.pipeline.sequence import children_of, is_plain_sequence
+from stagewire.pipeline.skip.skippable import crossing_skips
 
 
 @dataclass(frozen=True)
@@ -47,13 +49,8 @@ class Layout:
 
 def lay_out(model: nn.Module, stages: int, split: Sequence[str | int] | None) -> Layout:
     """Cut `model` into `stages` runs of layers, at `split` or else where they balance best."""
-    if not _is_plain_sequence(model):
-        raise TypeError(
-            f"cannot split a {type(model).__name__}: the model must be an nn.Sequential with no "
-            "forward method, hooks or weights of its own. Move those into one of its layers."
-        )
-    _check_weights_exist(model)
     layers = list(_layers(model))
+    _check_weights_exist(model)
     if len(layers) < stages:
         raise ValueError(
             f"a model of {len(layers)} layers cannot fill {stages} stages: start fewer processes"
@@ -63,6 +60,8 @@ def lay_out(model: nn.Module, stages: int, split: Sequence[str | int] | None) ->
     else:
         cuts = _find_cuts(model, [name for name, _ in layers], split, stages)
     runs = [dict(layers[start:end]) for start, end in pairwise([0, *cuts, len(layers)])]
+
+    _check_skips_stay_on_their_stage(runs)
 
     users: dict[int, set[int]] = {}
     for rank, run in enumerate(runs):
@@ -78,24 +77,9 @@ def lay_out(model: nn.Module, stages: int, split: Sequence[str | int] | None) ->
     return layout
 
 
-def _is_plain_sequence(module: nn.Module) -> bool:
-    """Whether calling `module` is nothing more than calling its children in turn."""
-    return (
-        isinstance(module, nn.Sequential)
-        and getattr(module.forward, "__func__", None) is nn.Sequential.forward
-        and type(module).__call__ is nn.Sequential.__call__
-        and not (module._forward_hooks or module._forward_pre_hooks)
-        and not (module._backward_hooks or module._backward_pre_hooks)
-        and not (module._parameters or module._buffers)
-    )
-
-
 def _layers(sequence: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
-    # named_children would skip a layer that appears twice.
-    for name, child in sequence._modules.items():
-        if child is None:
-            raise TypeError(f"layer {prefix}{name} is None: use nn.Identity for an empty layer")
-        if _is_plain_sequence(child):
+    for name, child in children_of(sequence, prefix).items():
+        if is_plain_sequence(child):
             yield from _layers(child, f"{prefix}{name}.")
         else:
             yield prefix + name, child
@@ -133,6 +117,15 @@ def _check_weights_exist(model: nn.Module) -> None:
             raise ValueError(f"{name} is lazy and has no shape yet: run the model once first")
         if tensor.device.type != "cpu":
             raise ValueError(f"{name} is on {tensor.device}, but a pipeline runs on the CPU")
+
+
+def _check_skips_stay_on_their_stage(runs: list[dict[str, nn.Module]]) -> None:
+    for rank, run in enumerate(runs):
+        for _, name in chain(*crossing_skips(run.values())):
+            raise ValueError(
+                f"the skip {name!r} has only one end on stage {rank}: choose a split that keeps "
+                "its stash and pop together, or pass the tensor on in the layers' return values"
+            )
 
 
 def _check_no_hidden_ties(parameters: list[Weight]) -> None:

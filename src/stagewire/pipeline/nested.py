@@ -6,21 +6,31 @@ gradient would be lost without a word. Pickle reaches everything.
 
 import io
 import pickle
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 Skeleton = bytes | None
 """A value without its tensors. None stands for a bare tensor, the case that has to be fast."""
 
+_ATOMS = frozenset({type(None), bool, int, float, str, bytes})
+_CONTAINERS = frozenset({tuple, list, dict, set, frozenset, bytearray, pickle.PickleBuffer})
+_CODE = (type, FunctionType, BuiltinFunctionType, MethodType, nn.Module)
 
-def take_apart(value: Any, *, refuse: tuple[type, ...] = ()) -> tuple[Skeleton, list[Tensor]]:
-    """Separate `value` from its tensors, listing each once. Raises on meeting a refused type."""
+
+def take_apart(
+    value: Any, *, refuse: tuple[type, ...] = (), also: tuple[type, ...] = ()
+) -> tuple[Skeleton, list[Any]]:
+    """Separate `value` from its tensors and objects of the types in `also`, listing each once.
+
+    Raises on meeting a refused type.
+    """
     if isinstance(value, Tensor):
         return None, [value]
     file = io.BytesIO()
-    extractor = _Extractor(file, refuse)
+    extractor = _Extractor(file, refuse, also)
     extractor.dump(value)
     return file.getvalue(), extractor.tensors
 
@@ -29,15 +39,35 @@ def put_together(skeleton: Skeleton, tensors: Sequence[Tensor]) -> Any:
     return tensors[0] if skeleton is None else _Inserter(skeleton, tensors).load()
 
 
+def take_apart_locally(
+    values: tuple[Any, ...],
+) -> tuple[Callable[[Sequence[Tensor]], Any], list[Tensor]]:
+    """Like `take_apart`, for values that stay in this process and so need not be picklable.
+
+    Returns a function that builds a copy of `values` around other tensors, and the tensors.
+    """
+    tensors = [value for value in values if type(value) not in _ATOMS]
+    if len(tensors) == 1 and isinstance(tensors[0], Tensor):
+        place = next(i for i, value in enumerate(values) if value is tensors[0])
+        before, after = values[:place], values[place + 1 :]
+        return lambda new: (*before, new[0], *after), tensors
+    file = io.BytesIO()
+    extractor = _LocalExtractor(file)
+    extractor.dump(values)
+    skeleton, kept = file.getvalue(), extractor.kept[::-1]
+    return lambda new: _Inserter(skeleton, [*new, *kept]).load(), extractor.tensors
+
+
 class _Extractor(pickle.Pickler):
-    def __init__(self, file: io.BytesIO, refuse: tuple[type, ...]) -> None:
+    def __init__(self, file: io.BytesIO, refuse: tuple[type, ...], also: tuple[type, ...]) -> None:
         super().__init__(file, pickle.HIGHEST_PROTOCOL)
-        self.tensors: list[Tensor] = []
+        self.tensors: list[Any] = []
         self._places: dict[int, int] = {}
         self._refuse = refuse
+        self._wanted = (Tensor, *also)
 
     def persistent_id(self, obj: Any) -> int | None:
-        if isinstance(obj, Tensor):
+        if isinstance(obj, self._wanted):
             place = self._places.setdefault(id(obj), len(self.tensors))
             if place == len(self.tensors):
                 self.tensors.append(obj)
@@ -45,6 +75,33 @@ class _Extractor(pickle.Pickler):
         if isinstance(obj, self._refuse):
             raise TypeError(f"expected tensors, but found a {type(obj).__name__}: convert it")
         return None
+
+
+class _LocalExtractor(_Extractor):
+    """Keeps by reference, at negative places, whatever cannot or should not be copied."""
+
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file, refuse=(), also=())
+        self.kept: list[Any] = []
+
+    def persistent_id(self, obj: Any) -> int | None:
+        if type(obj) in _ATOMS or type(obj) in _CONTAINERS:
+            return None
+        if isinstance(obj, Tensor):
+            return super().persistent_id(obj)
+        if _is_data(obj):
+            return None
+        self.kept.append(obj)
+        return -len(self.kept)
+
+
+def _is_data(obj: Any) -> bool:
+    if type(obj) is object or isinstance(obj, _CODE):
+        return False
+    try:
+        return not isinstance(obj.__reduce_ex__(pickle.HIGHEST_PROTOCOL), str)
+    except Exception:  # Each class refuses in its own way.
+        return False
 
 
 class _Inserter(pickle.Unpickler):

@@ -1,13 +1,17 @@
 """`Pipeline`: a model whose layers are spread over the ranks of a job, used as if it were whole."""
 
 import logging
+import os
+import uuid
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from itertools import zip_longest
 from typing import Any, Self, cast
 
 import torch
 from torch import Tensor, nn
 
+from stagewire.pipeline.checkpoint import check_mode, count_checkpointed
 from stagewire.pipeline.errors import PipelineError
 from stagewire.pipeline.executor import Executor
 from stagewire.pipeline.group import Group
@@ -15,11 +19,15 @@ from stagewire.pipeline.layout import lay_out
 from stagewire.pipeline.loss import Loss, StepLoss
 from stagewire.pipeline.loss_trace import LossFunction
 from stagewire.pipeline.microbatch import Batch, join
+from stagewire.pipeline.randomness import drawing_from
 from stagewire.pipeline.schedule import one_forward_one_backward
 from stagewire.pipeline.weights import Weights
 from stagewire.transport import Streams
 
 logger = logging.getLogger(__name__)
+
+# With the process id, which a fork changes, this tells one process from all others on any host.
+_INTERPRETER = uuid.uuid4().hex
 
 
 class Pipeline:
@@ -37,6 +45,8 @@ class Pipeline:
             effects, since it is also called on stand-in outputs.
         split: The first layer of each stage after the first, by name or by index. By default the
             stages are balanced by their number of weights.
+        checkpoint: Which micro-batches drop their activations and recompute them for the backward
+            pass: `"always"` (or True), `"except_last"` or `"never"` (or False).
         streams: The ranks to run on, which the pipeline takes over. By default, the whole job.
     """
 
@@ -47,6 +57,7 @@ class Pipeline:
         microbatches: int = 8,
         loss_fn: LossFunction | None = None,
         split: Sequence[str | int] | None = None,
+        checkpoint: str | bool = "never",
         streams: Streams | None = None,
     ) -> None:
         self._group = group = Group(Streams.join("pipeline") if streams is None else streams)
@@ -57,9 +68,14 @@ class Pipeline:
                 raise ValueError(f"microbatches must be at least 1, not {microbatches}")
             if loss_fn is not None and not callable(loss_fn):
                 raise TypeError(f"loss_fn must be callable, not {loss_fn!r}")
+            if isinstance(checkpoint, bool):
+                checkpoint = "always" if checkpoint else "never"
+            check_mode(checkpoint)
             layout = lay_out(model, group.size, split)
             self._check_same_everywhere([f"microbatches={microbatches}", *layout.describe()])
             self._weights = Weights(layout, group)
+            self._generator = _generator_if_sharing_a_process(group)
+        self._checkpoint = checkpoint
         self._layers = tuple(layout.stages[group.rank].values())
         self._split = layout.split
         self._microbatches = microbatches
@@ -92,8 +108,9 @@ class Pipeline:
             batch = self._begin("step", inputs, target)
             program = one_forward_one_backward(self.stages, len(batch.sizes))[self.rank]
             loss = StepLoss(function, batch) if self.rank == last else None
-            with self._weights.collecting_gradients():
-                Executor(self._layers, self._group, batch).train(program, loss)
+            checkpointed = count_checkpointed(self._checkpoint, len(batch.sizes))
+            with self._weights.collecting_gradients(), self._own_random_numbers():
+                Executor(self._layers, self._group, batch, checkpointed).train(program, loss)
             return cast(Tensor, self._group.broadcast(None if loss is None else loss.value(), last))
 
     def evaluate(self, inputs: Any, /, *, target: Any = None) -> Any:
@@ -105,7 +122,8 @@ class Pipeline:
         with self._group.operation("evaluate"), torch.no_grad():
             function = None if target is None else self._require_loss()
             batch = self._begin("evaluate", inputs, target)
-            outputs = Executor(self._layers, self._group, batch).evaluate()
+            with self._own_random_numbers():
+                outputs = Executor(self._layers, self._group, batch).evaluate()
             result = None
             if self.rank == last:
                 result = join(outputs, batch.sizes)
@@ -160,6 +178,9 @@ class Pipeline:
             raise TypeError("there is no loss to compute: pass loss_fn= to Pipeline")
         return self._loss
 
+    def _own_random_numbers(self) -> AbstractContextManager[None]:
+        return nullcontext() if self._generator is None else drawing_from(self._generator)
+
     def _begin(self, call: str, inputs: Any, target: Any) -> Batch:
         batch = Batch(inputs, target, self._microbatches)
         if self.stages > 1:
@@ -175,6 +196,14 @@ class Pipeline:
                         f"ranks 0 and {rank} built different pipelines: "
                         f"one has {ours!r} where the other has {theirs!r}"
                     )
+
+
+def _generator_if_sharing_a_process(group: Group) -> torch.Generator | None:
+    """Ranks that are threads of one process cannot share its generator and still replay masks."""
+    process = _INTERPRETER, os.getpid()
+    if group.gather(process).count(process) == 1:
+        return None
+    return torch.Generator().manual_seed((torch.initial_seed() + group.rank + 1) % 2**64)
 
 
 def _warn_of_batch_norm(model: nn.Module) -> None:
