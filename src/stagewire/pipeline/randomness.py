@@ -6,13 +6,13 @@ that a generator has one user: a GPU's belongs to the thread that runs that GPU,
 threads run layers, each draws its CPU numbers from a private one.
 
 A dispatch mode could substitute the private generator, but would put Python in front of every
-operation. Instead, only the operations that take a generator get a kernel, under a dispatch key
+operation. Instead, only the random operations get a kernel, under a dispatch key
 that is on only in those threads. Everything else falls through in C++.
 """
 
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, cast
@@ -27,6 +27,9 @@ _KEY_NAME = "TESTING_ONLY_GenericMode"
 _KEY = cast(torch._C.DispatchKey, torch._C._parse_dispatch_key(_KEY_NAME))
 _libraries: list[torch.library.Library] = []  # Kernels last as long as their library.
 _registering = threading.Lock()
+_lending = threading.RLock()
+_REWINDERS = ("torch.utils.checkpoint", "torch._prims.rng_prims")  # Eager, and compiled.
+_SIGNS_OF_RANDOMNESS = ("Generator? generator", "aten::rand", "aten::native_dropout(")
 
 
 class _Thread(threading.local):
@@ -76,42 +79,61 @@ def _register_kernels() -> None:
     library: Any = torch.library.Library
     others, aten = library("_", "IMPL"), library("aten", "IMPL")
     others.fallback(torch.library.fallthrough_kernel, _KEY_NAME)
+    keys = torch._C.DispatchKey
     for schema in torch._C._jit_get_all_schemas():
-        if not schema.name.startswith("aten::") or "Generator? generator" not in str(schema):
+        namespace, name = schema.name.split("::")
+        if namespace != "aten" or not any(word in str(schema) for word in _SIGNS_OF_RANDOMNESS):
             continue
-        overloads = getattr(torch.ops.aten, schema.name.removeprefix("aten::"))
-        operation = getattr(overloads, schema.overload_name or "default")
-        # The rest, such as `rand` and `dropout`, are written in terms of these.
-        if torch._C._dispatch_has_kernel(
-            operation.name()
-        ) and operation.has_kernel_for_dispatch_key(torch._C.DispatchKey.CPU):
-            names = [argument.name for argument in schema.arguments]
+        operation = getattr(getattr(torch.ops.aten, name), schema.overload_name or "default")
+        if not torch._C._dispatch_has_kernel(operation.name()):
+            continue
+        has_kernel = operation.has_kernel_for_dispatch_key
+        names = [argument.name for argument in schema.arguments]
+        if "generator" in names and has_kernel(keys.CPU):
             kernel = partial(_draw, operation, names.index("generator"))
-            aten.impl(operation, kernel, _KEY_NAME)
+        elif not has_kernel(keys.CompositeImplicitAutograd):  # Those are taken apart early enough.
+            kernel = partial(_draw, operation, None)
+        else:
+            continue
+        aten.impl(operation, kernel, _KEY_NAME, with_keyset=True)
     _libraries.extend([others, aten])
 
 
-def _draw(operation: Callable[..., Any], place: int, /, *args: Any, **kwargs: Any) -> Any:
-    given = args[place] if place < len(args) else kwargs.get("generator")
-    tensor = next(arg for arg in (*args, *kwargs.values()) if isinstance(arg, torch.Tensor))
-    private = _thread.generator  # Autograd's threads inherit the dispatch key, but not this.
-    # The compiler traces with stand-in tensors, and must not build one generator into its graph.
-    real = not torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python)
-    if given is None and private is not None and tensor.is_cpu and real:
-        _refuse_torch_checkpoint()
-        if place < len(args):
+def _draw(operation: Any, place: int | None, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Run a random operation. Without a `place` for a generator, it calls one that has it."""
+    keys = keys.remove(_KEY)
+    # Autograd's threads inherit the dispatch key, but not the generator.
+    if (private := _thread.generator) is None:
+        return operation.redispatch(keys, *args, **kwargs)
+    on_cpu = keys.has(torch._C.DispatchKey.CPU)
+    if keys.has(torch._C.DispatchKey.Python):
+        if on_cpu:
+            _refuse_torch_checkpoint()
+        # Below a dispatch mode or a tensor subclass, both of which the compiler uses, the key is
+        # off and a generator might end up in a graph. Lend the process's the private state instead.
+        with _lending, torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(_KEY)):
+            shared = torch.default_generator.get_state()
+            torch.default_generator.set_state(private.get_state())
+            try:
+                return operation.redispatch(keys, *args, **kwargs)
+            finally:
+                private.set_state(torch.default_generator.get_state())
+                torch.default_generator.set_state(shared)
+    if place is not None and on_cpu:
+        if place < len(args) and args[place] is None:
+            _refuse_torch_checkpoint()
             args = (*args[:place], private, *args[place + 1 :])
-        else:
+        elif place >= len(args) and kwargs.get("generator") is None:
+            _refuse_torch_checkpoint()
             kwargs["generator"] = private
-    with torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(_KEY)):
-        return operation(*args, **kwargs)
+    return operation.redispatch(keys, *args, **kwargs)
 
 
 def _refuse_torch_checkpoint() -> None:
     """It would rewind the process's generator, and so recompute with other numbers."""
     frame = sys._getframe().f_back
     while frame is not None:
-        if frame.f_globals.get("__name__") == "torch.utils.checkpoint":
+        if frame.f_globals.get("__name__") in _REWINDERS:
             raise PipelineError(
                 "torch.utils.checkpoint cannot replay CPU random numbers while stages run on "
                 "several threads: remove it, and use the pipeline's checkpoint argument"
