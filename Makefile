@@ -6,13 +6,17 @@ PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 CXX_FILES := $(shell find csrc tests -name '*.cpp' -o -name '*.h')
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test lint format bench build clean
+.PHONY: demo test test-install lint format bench build clean
 
 demo: build
 	$(BIN)/stagewire run --nproc-per-node 2 examples/train_gpt.py
 
 test: lint
 	$(BIN)/pytest
+
+# Installs outside the checkout, from a wheel and from the last commit, and runs the main job.
+test-install: build
+	PYTHON=$(BIN)/python bash .ci/install
 
 lint: build
 	$(BIN)/ruff check .

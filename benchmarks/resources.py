@@ -1,20 +1,27 @@
-"""What the speed costs: an idle worker's CPU, crowded cores, and the memory for a large tensor."""
+"""What the speed costs in CPU and memory, and how it holds up under crowding and death."""
 
+import multiprocessing
+import os
+import statistics
 import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from benchmarks.harness import CHANNELS, run_ranks, running, show, verdict
+from benchmarks.harness import CHANNELS, duration, run_ranks, running, show, verdict
 from benchmarks.round_trips import echo
+from stagewire import rpc
+from stagewire.errors import PeerDiedError
 
 CROWD = 8
 GIB = 1 << 30
 
 
 def idle_share(rank: int) -> float:
-    with running("stagewire", rank) as rpc:
+    with running("stagewire", rank):
         rpc.rpc_sync((rank + 1) % CROWD, echo, (torch.ones(1 << 20),))
         rpc.barrier()
         start = time.process_time()
@@ -28,14 +35,14 @@ def crowded_rates(rank: int) -> dict[str, float]:
     """Calls per second while every worker calls all the others in turn, with a 4 KiB tensor."""
     tensor, calls, seconds = torch.ones(1024), {"torch": 0, "ours": 0}, {"torch": 0.0, "ours": 0.0}
     with running("torch", rank) as theirs, running("stagewire", rank) as ours:
-        for name, rpc in [("torch", theirs), ("ours", ours)] * 4:
+        for name, library in [("torch", theirs), ("ours", ours)] * 4:
             for other in range(CROWD):  # torch connects on first use
-                rpc.rpc_sync(f"w{other}", echo)
+                library.rpc_sync(f"w{other}", echo)
             ours.barrier()
             start = time.perf_counter()
             while time.perf_counter() < start + 0.7:
                 other = (rank + 1 + calls[name] % (CROWD - 1)) % CROWD
-                rpc.rpc_sync(f"w{other}", echo, (tensor,))
+                library.rpc_sync(f"w{other}", echo, (tensor,))
                 calls[name] += 1
             seconds[name] += time.perf_counter() - start
             ours.barrier()
@@ -53,7 +60,7 @@ def total(tensor: Any) -> float:
 def peak_rise(rank: int) -> float:
     """By how many copies of a 1 GiB tensor the peak of resident memory rises."""
     tensor = torch.ones(GIB // 4 if rank == 0 else 1)
-    with running("stagewire", rank) as rpc:
+    with running("stagewire", rank):
         rpc.rpc_sync(1 - rank, total, (torch.ones(1 << 14),))
         before = memory("VmRSS")
         rpc.barrier()
@@ -63,23 +70,80 @@ def peak_rise(rank: int) -> float:
         return (memory("VmHWM") - before) / GIB
 
 
+def growth(rank: int) -> float:
+    """The rise of resident memory over a million calls and 100,000 RRefs, after a tenth as many."""
+    tensor, resident = torch.ones(16), []
+    with running("stagewire", rank):
+        for rrefs in 10_000, 100_000:
+            for _ in range(rrefs if rank == 0 else 0):
+                rpc.remote(1, echo, (tensor,)).to_here()
+                torch.futures.wait_all([rpc.rpc_async(1, echo) for _ in range(10)])
+            rpc.barrier()
+            resident.append(memory("VmRSS"))
+    return (resident[1] - resident[0]) / (1 << 20)
+
+
+def small_beside_large(rank: int) -> list[float]:
+    """The times of empty calls, while another thread sends 512 MiB tensors on the same link."""
+    times = []
+    with running("stagewire", rank), ThreadPoolExecutor(1) as thread:
+        large = torch.ones(GIB // 8 if rank == 0 else 1)
+        sending = thread.submit(lambda: [rpc.rpc_sync(1, len, (large,)) for _ in range(8)])
+        while rank == 0 and not sending.done():
+            start = time.perf_counter()
+            rpc.rpc_sync(1, echo)
+            times.append(time.perf_counter() - start)
+            time.sleep(0.001)
+    return times
+
+
+def victim(held: int) -> None:
+    with running("stagewire", 1):
+        _ballast = torch.ones(held, dtype=torch.uint8)
+        rpc.barrier()
+        time.sleep(600)
+
+
+def kill_to_error(rank: int, held: int) -> float:
+    """From SIGKILL of a worker that holds `held` bytes, to the failure of a call to it."""
+    process = multiprocessing.get_context("spawn").Process(target=victim, args=(held,))
+    os.environ["BENCH_SIZE"] = "2"
+    process.start()
+    with suppress(PeerDiedError), running("stagewire", rank):
+        rpc.barrier()
+        pending = rpc.rpc_async(1, time.sleep, (60,))
+        start = time.perf_counter()
+        process.kill()
+        pending.block()
+        seconds = time.perf_counter() - start
+    process.join()
+    return seconds
+
+
 def main() -> None:
-    rows = []
     for channel, title in CHANNELS.items():
         idle = max(run_ranks(idle_share, CROWD, channel))
         rates = run_ranks(crowded_rates, CROWD, channel)
         ours, theirs = (sum(rate[name] for rate in rates) for name in ("ours", "torch"))
         sender, receiver = run_ranks(peak_rise, 2, channel)
-        rows += [
-            [f"{title}: an idle worker of {CROWD}, share of a core", f"{idle:.2%}", "under 1%"],
+        delays = run_ranks(small_beside_large, 2, channel)[0]
+        light, heavy = (run_ranks(kill_to_error, 1, channel, held)[0] for held in (0, GIB))
+        grown = max(run_ranks(growth, 2, channel))
+        rows = [
+            [f"an idle worker of {CROWD}, share of a core", f"{idle:.2%}", "under 1%"],
             [
-                f"{title}: {CROWD} busy workers, {ours:,.0f} calls/s to torch's {theirs:,.0f}",
+                f"{CROWD} busy workers, {ours:,.0f} calls/s to torch's {theirs:,.0f}",
                 *verdict(ours / theirs, 2),
             ],
-            [f"{title}: 1 GiB sent, sender's peak rise in copies", f"{sender:.3f}", "1"],
-            [f"{title}: 1 GiB sent, receiver's peak rise in copies", f"{receiver:.3f}", "1"],
+            ["1 GiB sent, sender's peak rise in copies", f"{sender:.3f}", "1"],
+            ["1 GiB sent, receiver's peak rise in copies", f"{receiver:.3f}", "1"],
+            ["a million calls and 100,000 RRefs, memory growth", f"{grown:.1f} MiB", "flat"],
+            ["a small call beside 512 MiB ones, median", duration(statistics.median(delays)), ""],
+            ["a small call beside 512 MiB ones, worst", duration(max(delays)), ""],
+            ["kill to error, a worker with torch loaded", duration(light), "100 ms"],
+            ["kill to error, with 1 GiB of tensors too", duration(heavy), "100 ms"],
         ]
-    show("resources", ["", "measured", "target"], rows)
+        show(title, ["resources", "measured", "target"], rows)
 
 
 if __name__ == "__main__":

@@ -46,6 +46,11 @@ class Link : public std::enable_shared_from_this<Link> {
   // For a reply that was collected but will not be read.
   void drop_reply(MessagePtr reply);
 
+  // Gives a request that has started here another turn on a worker thread.
+  void resume(uint64_t id, uint8_t depth) {
+    hub_->scheduler.submit({Task::Type::resumed, shared_from_this(), nullptr, id, depth});
+  }
+
   // Sends a reply, a stream value or a notice.
   void send(const Outgoing& message, Patience& patience);
   MessagePtr receive(uint64_t tag, Patience& patience);

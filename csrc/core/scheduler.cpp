@@ -21,7 +21,7 @@ struct Scheduler::Worker {
   uint8_t depth = 0;
   Time started{};
   unsigned blocking = 0;
-  bool stood_aside = false;
+  bool in_request = false, stood_aside = false;
   std::condition_variable promoted;
 };
 
@@ -34,7 +34,7 @@ Scheduler::Scheduler(size_t handlers, Alarm& alarm, const Bell& leader_bell)
 }
 
 void Scheduler::submit(Task task) {
-  const size_t index = task.type == Task::Type::request   ? kFirstRequestLane + task.depth
+  const size_t index = task.type <= Task::Type::resumed   ? kFirstRequestLane + task.depth
                        : task.type == Task::Type::settled ? kSettledLane
                                                           : kOrderedLane;
   std::lock_guard lock(mutex_);
@@ -87,6 +87,7 @@ void Scheduler::finish(Worker& worker) {
   if (!worker.lane) return;
   if (worker.lane != &lanes_[kSettledLane])
     last_task_was_long_ = now() - worker.started > kLongTask;
+  running_requests_ -= worker.in_request;
   --std::exchange(worker.lane, nullptr)->running;
   if (leader_ == &worker) leader_is_ = Leader::away;
 }
@@ -106,10 +107,12 @@ std::optional<Task> Scheduler::take() {
     lane->queue.pop_front();
     --queued_;
     ++lane->running;
+    worker.in_request = task->type <= Task::Type::resumed;
+    running_requests_ += worker.in_request;
     worker.lane = lane;
     worker.started = now();
     // A callback continues its call's caller; a handler is one deeper.
-    const bool deeper = task->type == Task::Type::request && task->depth < kDepths - 1;
+    const bool deeper = task->type <= Task::Type::resumed && task->depth < kDepths - 1;
     worker.depth = uint8_t(task->depth + deeper);
     const bool settling = lane == &lanes_[kSettledLane];
     leader_is_ = Leader::in_task;
@@ -169,6 +172,11 @@ void Scheduler::retire() {
   if (leader_ == &self_) replace_leader();
   self_.scheduler = nullptr;
   announce_work();
+}
+
+size_t Scheduler::running_requests() {
+  std::lock_guard lock(mutex_);
+  return running_requests_;
 }
 
 bool Scheduler::fall_asleep() {

@@ -27,6 +27,7 @@ class Link;
 struct Task {
   enum class Type : uint8_t {
     request,
+    resumed,  // a request that had put itself aside; it has no message
     settled,  // the call `id` has its reply, or has failed
     // These three run one at a time, in order.
     notice,
@@ -61,6 +62,9 @@ class Scheduler {
   bool claim_spare();
   void spare_failed();
   void retire();
+
+  // Requests that have started and not ended.
+  size_t running_requests();
 
   // From the leader, between wait_for_role() and stop_leading().
   bool has_work() const { return has_work_.load(std::memory_order_acquire); }
@@ -107,7 +111,7 @@ class Scheduler {
 
   std::mutex mutex_;
   std::deque<Lane> lanes_;  // ordered tasks, settled calls, then requests by depth
-  size_t queued_ = 0, blocked_ = 0, starting_ = 0;
+  size_t queued_ = 0, blocked_ = 0, starting_ = 0, running_requests_ = 0;
   std::vector<Worker*> followers_;
   Worker* leader_ = nullptr;
   Leader leader_is_ = Leader::none;

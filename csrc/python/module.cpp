@@ -162,10 +162,13 @@ void bind_values(nb::module_& module) {
       .def_prop_ro("arrays", &Parcel::arrays)
       .def("take_pickle", &Parcel::pickle)
       .def("plain", &Parcel::plain)
+      .def("resume",
+           [](Parcel& self) { usable(*self.task.link).resume(self.task.id, self.task.depth); })
       .def("reply", [](Parcel& self, Packet& packet, bool failed) {
         send(*self.task.link, packet, failed ? Kind::failure : Kind::reply, self.task.id);
       });
   module.attr("REQUEST") = int(Task::Type::request);
+  module.attr("RESUMED") = int(Task::Type::resumed);
   module.attr("SETTLED") = int(Task::Type::settled);
   module.attr("NOTICE") = int(Task::Type::notice);
   module.attr("STRAY") = int(Task::Type::stray);
@@ -246,6 +249,8 @@ void bind_endpoint(nb::module_& module) {
       .def("next_task", next_task)
       .def("claim_spare", [](OwnedEndpoint& self) { return self->hub().scheduler.claim_spare(); })
       .def("spare_failed", [](OwnedEndpoint& self) { self->hub().scheduler.spare_failed(); })
+      .def("running_requests",
+           [](OwnedEndpoint& self) { return self->hub().scheduler.running_requests(); })
       .def("retire", [](OwnedEndpoint& self) { self->hub().scheduler.retire(); })
       .def("disconnect",
            [](OwnedEndpoint& self, const std::string& reason) {

@@ -5,6 +5,7 @@ from typing import Any, final
 
 # What a worker thread is asked to do: the values of `Parcel.type`.
 REQUEST: int
+RESUMED: int
 SETTLED: int
 NOTICE: int
 STRAY: int
@@ -54,6 +55,8 @@ class Parcel:
     def take_pickle(self) -> bytes | None:
         """The pickle, once; None if the value is plain."""
     def plain(self, handles: Sequence[object], /) -> Any: ...
+    def resume(self) -> None:
+        """Queue a RESUMED task with this request's link and id."""
     def reply(self, packet: Packet, failed: bool, /) -> None: ...
 
 @final
@@ -111,6 +114,7 @@ class Endpoint:
     def claim_spare(self) -> bool:
         """Whether the caller is to start one more worker thread."""
     def spare_failed(self) -> None: ...
+    def running_requests(self) -> int: ...
     def retire(self) -> None: ...
     def disconnect(self, reason: str, /) -> None: ...
     def stop(self) -> None: ...

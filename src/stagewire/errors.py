@@ -8,6 +8,10 @@ class StagewireError(RuntimeError):
     """Base class of every error that Stagewire itself raises."""
 
 
+class SettingError(StagewireError, ValueError):
+    """An option, an address or a variable has a value that cannot work."""
+
+
 class JoinError(StagewireError):
     """A group of workers could not be formed."""
 

@@ -16,6 +16,7 @@ from stagewire.remote_module.host import Host, Hosted
 from stagewire.remote_module.interfaces import methods_of, proxies_of
 from stagewire.remote_module.parameters import HasRemoteParameters
 from stagewire.rpc import Future, RRef
+from stagewire.rpc.calls import as_arguments
 
 # On loading, torch shows a module only its own entry of a state dict's metadata. So a handle's
 # entry also holds those of all the remote submodules, under this key.
@@ -78,10 +79,9 @@ class RemoteModule(nn.Module, HasRemoteParameters):
                 "module_cls must be a class or function that makes a module, such as nn.Linear, "
                 f"not an instance of {type(module_cls).__name__}"
             )
-        if isinstance(args, torch.Tensor | str) or not isinstance(args, Iterable | None):
-            raise TypeError(f"args must be a tuple, not {type(args).__name__}; write args=(x,)")
+        args = () if args is None else as_arguments(args)
         interface = interface or _module_interface_cls
-        recipe = module_cls, tuple(args or ()), dict(kwargs or {}), device, _names_in(interface)
+        recipe = module_cls, args, dict(kwargs or {}), device, _names_in(interface)
         self._attach(_untraced(rpc.rpc_sync, worker, host.create, recipe), device, interface)
 
     @classmethod

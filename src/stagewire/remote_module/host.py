@@ -12,7 +12,7 @@ from torch import nn
 from stagewire.remote_module.moving import move
 from stagewire.remote_module.parameters import parameter_rrefs
 from stagewire.rpc import Future, RRef
-from stagewire.rpc.functions import MARK
+from stagewire.rpc.functions import answers_later, value_of
 
 _CPU = torch.device("cpu")
 
@@ -73,7 +73,7 @@ class Host:
         method = getattr(self._module, name)
         # Calling the module itself runs its hooks, on which lazy and pruned modules depend.
         result = (self._module if name == "forward" else method)(*args, **kwargs)
-        if type(result) is CoroutineType or hasattr(method, MARK):
+        if type(result) is CoroutineType or answers_later(method):
             return self._finish(result, grad)
         return result if self._on_cpu else move(result, _CPU)
 
@@ -85,7 +85,7 @@ class Host:
             done: Future[None] = Future()
             pending.add_done_callback(lambda _: done.set_result(None))
             await done
-            result = pending.value() if hasattr(pending, "value") else pending.result()
+            result = value_of(pending)
         # Grad mode belongs to a thread, so it did not cover the work that came later.
         return move(result, _CPU, detach=not grad)
 

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from stagewire.errors import StagewireError
+from stagewire.errors import StagewireError, UnknownWorkerError
 from stagewire.rpc import current
 from stagewire.rpc.calls import make_request
 from stagewire.rpc.constants import DEFAULT_SHUTDOWN_TIMEOUT, UNSET_RPC_TIMEOUT
@@ -41,7 +41,7 @@ def init_rpc(
     """
     global _init_failed
     with _starting:
-        if current.active and not current.active.group.endpoint.inherited:
+        if is_initialized():
             raise StagewireError("RPC is already running here; call rpc.shutdown first")
         _init_failed = True
         options = _checked(name, backend, rank, world_size, rpc_backend_options)
@@ -140,8 +140,23 @@ def remote(
 
 
 def get_worker_info(worker_name: Destination | None = None) -> WorkerInfo:
-    group = current.runtime().group
-    return info_of(group.me if worker_name is None else find_peer(group, worker_name).member)
+    """This worker, or the named one. One that has left an open group is not found."""
+    runtime = current.runtime()
+    if worker_name is None:
+        return info_of(runtime.group.me)
+    peer = find_peer(runtime.group, worker_name)
+    if runtime.is_open and not peer.alive:
+        raise UnknownWorkerError(f"there is no worker {worker_name!r} now: {peer.link.failure()}")
+    return info_of(peer.member)
+
+
+def get_worker_infos() -> list[WorkerInfo]:
+    """The group's workers by rank: in an open group, those that are there now."""
+    return [info_of(peer.member) for peer in current.runtime().participants(None)]
+
+
+def is_initialized() -> bool:
+    return current.active is not None and not current.active.group.endpoint.inherited
 
 
 def get_rpc_timeout() -> float:

@@ -37,10 +37,14 @@ def make_request(
         if type(func) in _NAMEABLE and (name := name_of(func)):
             target = _names[func] = name
     if type(args) is not tuple:
-        if hasattr(args, "shape") or isinstance(args, str | bytes):
-            raise TypeError(f"args must be a tuple, not {type(args).__name__}; write args=(x,)")
-        args = () if args is None else tuple(args)
+        args = () if args is None else as_arguments(args)
     return target, args, dict(kwargs) if kwargs else None
+
+
+def as_arguments(args: object) -> tuple[Any, ...]:
+    if hasattr(args, "shape") or isinstance(args, str | bytes) or not isinstance(args, Iterable):
+        raise TypeError(f"args must be a tuple, not {type(args).__name__}; write args=(x,)")
+    return tuple(args)
 
 
 def _explain(error: StagewireError, target: Any, timeout: float) -> StagewireError:

@@ -1,7 +1,6 @@
 """The thread on which `async def` handlers run. It exists only once one has been called."""
 
 import asyncio
-import ctypes
 import threading
 import types
 from collections.abc import Coroutine, Generator
@@ -14,6 +13,7 @@ from stagewire.rpc.thread_state import (
     restore_thread_state,
     set_thread_state_aside,
 )
+from stagewire.transport.workers import make_exit
 
 _STOP_ATTEMPTS, _STOP_PATIENCE = 4, 0.5
 
@@ -33,11 +33,7 @@ class EventLoop:
         return future
 
     def stop(self) -> None:
-        """Cancel the handlers that still wait, and raise SystemExit in those that never do.
-
-        A thread that returns from one of torch's operators after the interpreter has ended aborts
-        the process.
-        """
+        """Cancel the handlers that still wait, and end those that never do."""
         self._loop.call_soon_threadsafe(self._loop.stop)
         if self._thread is threading.current_thread():
             return
@@ -45,8 +41,7 @@ class EventLoop:
             self._thread.join(_STOP_PATIENCE)
             if not self._thread.is_alive():
                 return
-            ident = ctypes.c_ulong(self._thread.ident or 0)
-            ctypes.pythonapi.PyThreadState_SetAsyncExc(ident, ctypes.py_object(SystemExit))
+            make_exit(self._thread)
 
     def _run(self) -> None:
         with self._runner:

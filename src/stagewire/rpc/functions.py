@@ -2,12 +2,15 @@
 
 import functools
 from collections.abc import Callable
-from typing import ParamSpec, TypeVar
+from types import FunctionType, MethodType
+from typing import Any, ParamSpec, TypeVar
 
 _P = ParamSpec("_P")
 _F = TypeVar("_F")
 
-MARK = "_answers_with_future"
+# torch's decorator sets this too, to the function, so either may be used.
+_MARK = "_wrapped_async_rpc_function"
+_DECORATED = FunctionType, MethodType
 
 
 def async_execution(fn: Callable[_P, _F]) -> Callable[_P, _F]:
@@ -20,5 +23,15 @@ def async_execution(fn: Callable[_P, _F]) -> Callable[_P, _F]:
     def marked(*args: _P.args, **kwargs: _P.kwargs) -> _F:
         return fn(*args, **kwargs)
 
-    setattr(marked, MARK, True)
+    setattr(marked, _MARK, fn)
     return marked
+
+
+def answers_later(function: object) -> bool:
+    # Other callables, such as modules and mocks, may make attributes up, or be slow to deny them.
+    return type(function) in _DECORATED and hasattr(function, _MARK)
+
+
+def value_of(done: Any) -> Any:
+    """From a complete future: ours, torch's, or one of `concurrent.futures`."""
+    return done.value() if hasattr(done, "value") else done.result()

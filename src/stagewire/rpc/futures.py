@@ -12,10 +12,10 @@ import sys
 import threading
 from collections.abc import Callable, Generator, Sequence
 from contextvars import copy_context
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeVar
 
 from stagewire._native import begin_blocking, end_blocking
-from stagewire.errors import StagewireError
+from stagewire.errors import CallTimeoutError, ClosedError, PeerError, StagewireError
 from stagewire.rpc.failures import clone, detach
 
 if TYPE_CHECKING:
@@ -32,6 +32,29 @@ _Callback = Callable[[Any], "_Due | None"]
 _Due = tuple["Future[Any]", Sequence[_Callback]]
 
 
+class _Failure:
+    """A future's exception.
+
+    A function's own is logged if it is dropped unread: a trainer that was started with `remote` or
+    `rpc_async` must not fail in silence.
+    """
+
+    def __init__(self, error: BaseException) -> None:
+        self._error = error
+        self._unread = not isinstance(error, CallTimeoutError | PeerError | ClosedError)
+
+    def read(self) -> BaseException:
+        self._unread = False
+        return clone(self._error)
+
+    def throw(self) -> NoReturn:
+        raise self.read()
+
+    def __del__(self) -> None:
+        if self._unread:
+            _log.error("a call failed, and nobody asked for its result", exc_info=self._error)
+
+
 class Future(Generic[T]):
     # The one lock is held for a few instructions; a signal handler may take it again.
     _lock = threading.RLock()
@@ -39,7 +62,7 @@ class Future(Generic[T]):
     _torch_base: Any = None
     _done = False
     _value: Any = None
-    _error: BaseException | None = None
+    _failure: _Failure | None = None
     _callbacks: list[_Callback] | None = None
     _gates: list[threading.Lock] | None = None  # one for each blocked thread
     # Set while a call is in flight. Waiting through it reads the reply on the waiting thread.
@@ -85,13 +108,13 @@ class Future(Generic[T]):
     def value(self) -> T:
         if not self._done:
             raise StagewireError("the future is not complete; use wait()")
-        if self._error is not None:
-            raise clone(self._error)
+        if self._failure:
+            self._failure.throw()
         return self._value  # type: ignore[no-any-return]
 
     def exception(self) -> BaseException | None:
         """What `value` would raise, if the future is complete and has failed."""
-        return None if self._error is None else clone(self._error)
+        return self._failure.read() if self._failure else None
 
     def add_done_callback(self, callback: Callable[["Future[T]"], object]) -> None:
         """Call `callback(self)` on completion, or now. Its exceptions are logged."""
@@ -160,15 +183,17 @@ class Future(Generic[T]):
         with self._lock:
             if self._done:
                 return None
-            self._value, self._error, self._done, self._call = value, error, True, None
+            if error is not None:
+                self._failure = _Failure(error)
+            self._value, self._done, self._call = value, True, None
             callbacks, self._callbacks = self._callbacks, None
             # Ahead of the callbacks, which may themselves be waiting for these threads.
             while self._gates:
                 self._gates.pop().release()
         if base := self._torch_base:
             if error is not None:
-                base._set_unwrap_func(self, _raise_clone)
-            base.set_result(self, value if error is None else error)
+                base._set_unwrap_func(self, _Failure.throw)
+            base.set_result(self, self._failure or value)
         return callbacks or ()
 
     def _enlist(self, callback: _Callback) -> None:
@@ -218,10 +243,6 @@ def _renew_lock() -> None:
 
 # The thread that held the lock at a fork does not exist in the child.
 os.register_at_fork(after_in_child=_renew_lock)
-
-
-def _raise_clone(error: BaseException) -> None:
-    raise clone(error)
 
 
 @functools.cache

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from numbers import Real
 from typing import Any
 
+from stagewire.errors import SettingError
 from stagewire.rpc import constants
 from stagewire.transport.group import DEFAULT_JOIN_TIMEOUT, DEFAULT_PEER_TIMEOUT
 
@@ -21,7 +22,7 @@ def seconds(timeout: float, name: str = "timeout") -> float:
     if not isinstance(timeout, Real):
         raise TypeError(f"{name} must be a number of seconds, not {timeout!r}")
     if not timeout >= 0:
-        raise ValueError(f"{name} must be positive, or 0 for no limit, not {timeout}")
+        raise SettingError(f"{name} must be positive, or 0 for no limit, not {timeout}")
     return float(timeout) or math.inf
 
 
@@ -96,7 +97,7 @@ class TensorPipeRpcBackendOptions(RpcBackendOptions):
         if not isinstance(self.num_worker_threads, int):
             raise TypeError(f"num_worker_threads must be an int, not {self.num_worker_threads!r}")
         if self.num_worker_threads < 1:
-            raise ValueError(
+            raise SettingError(
                 f"num_worker_threads must be positive, not {self.num_worker_threads!r}"
             )
         if not isinstance(self.init_method, str):

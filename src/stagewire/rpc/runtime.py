@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from contextvars import Context
 from typing import Any
 
-from stagewire._native import LOST, NOTICE, REQUEST, SETTLED, STRAY, Parcel, pool_use
+from stagewire._native import LOST, NOTICE, REQUEST, RESUMED, SETTLED, STRAY, Parcel, pool_use
 from stagewire.errors import PeerError, StagewireError
 from stagewire.rpc.calls import Calls, Request
 from stagewire.rpc.collectives import FINISHED, Gatherer, await_quiet, wait_until
@@ -35,7 +35,7 @@ class Runtime:
     def __init__(self, name: str, plan: Plan, options: TensorPipeRpcBackendOptions) -> None:
         """Join the group. Requests wait until `serve` is called."""
         self.options = options
-        self._open_group = plan.world_size is None
+        self.is_open = plan.world_size is None
         self.group = group = Group(
             name, plan.rank, options.num_worker_threads, seconds(options.peer_timeout)
         )
@@ -44,9 +44,7 @@ class Runtime:
         self.envelopes = Envelopes(self.references, self.traces, self._borrow)
         self.calls = Calls(self.envelopes, options.rpc_timeout)
         self.gatherer = Gatherer(group.me, self.envelopes)
-        self._server = Server(
-            group.me, self.references, self.traces, self.envelopes, self._open_group
-        )
+        self._server = Server(group.me, self.references, self.traces, self.envelopes, self.is_open)
         group.on_close += (
             self.references.clear,
             self.traces.clear,
@@ -73,7 +71,7 @@ class Runtime:
 
     def participants(self, names: Iterable[Destination] | None) -> list[Peer]:
         if names is None:
-            return [peer for peer in self.group.peers() if peer.alive or not self._open_group]
+            return [peer for peer in self.group.peers() if peer.alive or not self.is_open]
         peers = list(dict.fromkeys(find_peer(self.group, name) for name in names))
         if all(peer.member != self.group.me for peer in peers):
             raise ValueError(f"{self.group.me} must be among the workers that it names")
@@ -103,11 +101,11 @@ class Runtime:
         reason, missing = "it shut down without waiting for the others", []
         try:
             if graceful:
-                missing = self._leave(deadline) if self._open_group else self._finish(deadline)
+                missing = self._leave(deadline) if self.is_open else self._finish(deadline)
                 reason = FINISHED
         finally:
             self.group.close(reason)
-        if graceful and (running := self.group.running_handlers()):
+        if graceful and (running := self.group.endpoint.running_requests()):
             _log.warning(
                 "%s has shut down with %d of its handlers still running, since their callers timed "
                 "out or were lost; give long calls timeout=0",
@@ -178,6 +176,9 @@ class Runtime:
         if kind == REQUEST:
             Context().run(self._server.serve, task, peer)
             return reset_thread_state()
+        if kind == RESUMED:
+            self._server.resume(task)
+            return reset_thread_state()
         if group.closed:
             return None
         if kind == STRAY:  # its RRefs are given back as they are dropped here
@@ -195,5 +196,5 @@ class Runtime:
             self.traces.on_lost(peer.member.id)
             self._server.on_lost(peer)
             self.gatherer.on_lost(peer.member.id)
-            group.drop(peer, replaceable=self._open_group)
+            group.drop(peer, replaceable=self.is_open)
         return None

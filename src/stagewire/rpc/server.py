@@ -1,17 +1,18 @@
 """The called side: runs a request, and sends or keeps its outcome."""
 
 import threading
-from collections.abc import Coroutine
-from contextlib import suppress
+from collections.abc import Callable, Coroutine
+from contextlib import nullcontext, suppress
 from contextvars import copy_context
 from types import CoroutineType
 from typing import TYPE_CHECKING, Any
 
 from stagewire._native import Parcel
 from stagewire.errors import ClosedError, PeerError
+from stagewire.rpc.calls import Request
 from stagewire.rpc.envelopes import Envelopes, Note
 from stagewire.rpc.failures import annotate, describe, detach
-from stagewire.rpc.functions import MARK
+from stagewire.rpc.functions import answers_later, value_of
 from stagewire.rpc.futures import Future, Slot
 from stagewire.rpc.references import References
 from stagewire.rpc.tracing import Mark, Traces, active
@@ -22,7 +23,9 @@ from stagewire.transport.names import find
 if TYPE_CHECKING:
     from stagewire.rpc.event_loop import EventLoop
 
-_FETCHERS = __name__, "torch.futures", "concurrent.futures._base"
+_UNSENDABLE = "The function returned, but its result could not be sent."
+_UNMARKED = " To answer with a future's value, decorate it with rpc.functions.async_execution."
+_FETCHERS = __name__, "stagewire.rpc.functions", "torch.futures", "concurrent.futures._base"
 
 
 class Server:
@@ -40,6 +43,7 @@ class Server:
         self._loop: EventLoop | None = None
         self._loop_lock = threading.Lock()
         self._stopped = False
+        self._put_aside: dict[tuple[int, int], Callable[[], None]] = {}  # by link and id
         # The requests that have started, by caller and id. Only a worker that may leave before the
         # others have finished needs to know them.
         self.unanswered: set[tuple[Peer, int]] | None = set() if track_unanswered else None
@@ -49,17 +53,28 @@ class Server:
         if self.unanswered is not None and caller:
             self.unanswered.add((caller, task.id))
         note = task.note
+        slot = self._references.begin_creation(note[1]) if note and note[1] else None
         if note and note[2] and (trace := self._traces.enter(Mark(*note[2]))):
             active.set(trace)
             with trace.scope():
-                self._execute(task, note, caller)
+                self._execute(task, caller, slot, note)
         else:
-            self._execute(task, note, caller)
+            self._execute(task, caller, slot, note)
 
-    def _execute(self, task: Parcel, note: Note | None, caller: Peer | None) -> None:
-        slot = self._references.begin_creation(note[1]) if note and note[1] else None
+    def resume(self, task: Parcel) -> None:
+        if put_aside := self._put_aside.pop((task.link_key, task.id), None):
+            put_aside()
+
+    def _execute(
+        self,
+        task: Parcel,
+        caller: Peer | None,
+        slot: Slot | None,
+        note: Note | None,
+        request: Request | None = None,
+    ) -> None:
         try:
-            target, args, kwargs = self._open(task, note)
+            target, args, kwargs = request = request or self._open(task, note)
             if type(target) is str:
                 target = find(target)
             elif type(target) is tuple:
@@ -67,11 +82,13 @@ class Server:
                 source = self._references.slot(ref) if type(ref) is tuple else ref._slot
                 if method is None:
                     return self._answer_when_done(source, task, caller, slot)
-                target = getattr(source.wait(), method)
+                if not source.done():
+                    return self._execute_when_made(source, task, caller, slot, request)
+                target = getattr(source.value(), method)
             value = target(*args, **kwargs) if kwargs else target(*args)
             if type(value) is CoroutineType:
                 return self._answer_when_done(self._run_coroutine(value), task, caller, slot)
-            if getattr(target, MARK, None) is True:
+            if answers_later(target):
                 return self._answer_when_done(value, task, caller, slot)
         except BaseException as error:
             self._answer(task, caller, slot, None, error)
@@ -80,6 +97,19 @@ class Server:
             return None
         return self._answer(task, caller, slot, value, None)
 
+    def _execute_when_made(
+        self, source: Slot, task: Parcel, caller: Peer | None, slot: Slot | None, request: Request
+    ) -> None:
+        """A method call on a value that is still being made holds no thread meanwhile."""
+
+        def execute() -> None:
+            with trace.scope() if (trace := active.get()) else nullcontext():
+                self._execute(task, caller, slot, None, request)
+
+        context = copy_context()
+        self._put_aside[task.link_key, task.id] = lambda: context.run(execute)
+        source.add_done_callback(lambda _: task.resume())
+
     def on_lost(self, caller: Peer) -> None:
         if self.unanswered:
             self.unanswered -= {call for call in self.unanswered.copy() if call[0] is caller}
@@ -87,6 +117,7 @@ class Server:
     def stop(self) -> None:
         with self._loop_lock:
             self._stopped = True
+        self._put_aside.clear()
         if self._loop:
             self._loop.stop()
 
@@ -108,7 +139,7 @@ class Server:
             if isinstance(done, Future) and (failure := done.exception()) is not None:
                 return self._answer(task, caller, slot, None, failure)
             try:
-                value = done.value() if hasattr(done, "value") else done.result()
+                value = value_of(done)
             except BaseException as error:
                 return self._answer(task, caller, slot, None, _as_stored(error))
             return self._answer(task, caller, slot, value, None)
@@ -144,7 +175,7 @@ class Server:
             try:
                 task.reply(self._seal(value, caller), False)
             except BaseException as unsendable:
-                annotate(unsendable, "The function returned, but its result could not be sent.")
+                annotate(unsendable, _UNSENDABLE + _UNMARKED * hasattr(value, "add_done_callback"))
                 self._refuse(task, unsendable)
         finally:
             if self.unanswered and caller:

@@ -3,6 +3,7 @@
 This part needs no torch. The graph's edges between workers are made by `autograd.edges`.
 """
 
+import functools
 import itertools
 import threading
 from contextlib import AbstractContextManager, nullcontext
@@ -132,11 +133,7 @@ class Traces:
 
     def on_send(self, trace: Trace, to: Peer, tensors: list[Any]) -> tuple[Any, ...] | None:
         """The mark for a message. `tensors` are those in it that need gradients."""
-        ends = []
-        if tensors:
-            from stagewire.rpc.autograd.edges import tap
-
-            ends = tap(tensors)
+        ends = _edges().tap(tensors) if tensors else []
         with trace.lock:
             if trace.ended:
                 return None
@@ -150,11 +147,17 @@ class Traces:
     def on_receive(self, mark: Mark, tensors: list[Any]) -> None:
         if mark.message is None or (trace := self._live.get(mark.context)) is None:
             return
-        from stagewire.rpc.autograd.edges import graft
-
         with trace.lock:
             trace.clock = max(trace.clock, mark.message[1])
-        graft(tensors, trace.id, mark.message)
+        _edges().graft(tensors, trace.id, mark.message)
+
+
+@functools.cache
+def _edges() -> Any:
+    """It imports torch, so it waits until a tensor needs it."""
+    from stagewire.rpc.autograd import edges
+
+    return edges
 
 
 def _same_origin(one: int, other: int) -> bool:

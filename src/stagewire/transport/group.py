@@ -117,10 +117,6 @@ class Group:
             if finalizer := vars(self).pop("_finalizer", None):
                 finalizer.cancel()
 
-    def running_handlers(self) -> int:
-        """After `close`: those that it could not wait for."""
-        return len(self._workers) if self._workers else 0
-
     def _at_exit(self) -> None:
         self.close("its process ended")
         if self._workers is not None and not self.endpoint.inherited:

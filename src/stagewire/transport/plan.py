@@ -4,6 +4,7 @@ import os
 from dataclasses import dataclass
 from urllib.parse import SplitResult, parse_qs, urlsplit
 
+from stagewire.errors import SettingError
 from stagewire.transport.sockets import is_loopback
 
 
@@ -26,7 +27,7 @@ def make_plan(
 ) -> Plan:
     url = urlsplit(init_method.strip())
     if url.scheme not in ("env", "tcp", "file"):
-        raise ValueError(
+        raise SettingError(
             f"init_method must be env://, tcp://HOST:PORT or file:///PATH, not {init_method!r}"
         )
     if rank is None:
@@ -34,11 +35,11 @@ def make_plan(
     if world_size is None:
         world_size = _setting(url, "world_size")
     if rank is None:
-        raise ValueError("this process has no rank: pass rank=, or start it with `stagewire run`")
+        raise SettingError("this process has no rank: pass rank=, or start it with `stagewire run`")
     if world_size is not None and not 0 <= rank < world_size:
-        raise ValueError(f"rank {rank} is outside a world of size {world_size}")
+        raise SettingError(f"rank {rank} is outside a world of size {world_size}")
     if rank < 0:
-        raise ValueError(f"rank must not be negative, but is {rank}")
+        raise SettingError(f"rank must not be negative, but is {rank}")
 
     # A launcher's job is this group only if it has the same size.
     launched = world_size is not None and _variable("WORLD_SIZE") == str(world_size)
@@ -49,7 +50,7 @@ def make_plan(
     place: str | tuple[str, int]
     if url.scheme == "file":
         if not (place := url.path) or url.netloc:
-            raise ValueError(f"init_method must be file:///ABSOLUTE/PATH, not {init_method!r}")
+            raise SettingError(f"init_method must be file:///ABSOLUTE/PATH, not {init_method!r}")
     else:
         host, port = _address(url)
         on_one_machine = launched and _variable("LOCAL_WORLD_SIZE") == str(world_size)
@@ -65,7 +66,7 @@ def _number(text: str, name: str) -> int:
     try:
         return int(text)
     except ValueError:
-        raise ValueError(f"{name} must be a whole number, not {text!r}") from None
+        raise SettingError(f"{name} must be a whole number, not {text!r}") from None
 
 
 def _setting(url: SplitResult, name: str) -> int | None:
@@ -79,14 +80,14 @@ def _setting(url: SplitResult, name: str) -> int | None:
 def _address(url: SplitResult) -> tuple[str, int]:
     if url.scheme == "tcp":
         if not url.hostname or not url.port:
-            raise ValueError(f"init_method must be tcp://HOST:PORT, not {url.geturl()!r}")
+            raise SettingError(f"init_method must be tcp://HOST:PORT, not {url.geturl()!r}")
         return url.hostname, url.port
     for name in "MASTER_ADDR", "MASTER_PORT":
         if not _variable(name):
-            raise ValueError(
+            raise SettingError(
                 f"{name} is not set: set it, pass an init_method, or use `stagewire run`"
             )
     port = _number(_variable("MASTER_PORT"), "MASTER_PORT")
     if not 0 < port < 65536:
-        raise ValueError(f"MASTER_PORT must be from 1 to 65535, not {port}")
+        raise SettingError(f"MASTER_PORT must be from 1 to 65535, not {port}")
     return _variable("MASTER_ADDR").strip("[]"), port

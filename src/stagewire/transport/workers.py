@@ -14,15 +14,22 @@ from stagewire._native import Endpoint, Parcel
 _log = logging.getLogger("stagewire")
 
 
+def make_exit(thread: threading.Thread) -> None:
+    """Raise SystemExit in `thread`.
+
+    A thread that returns from one of torch's operators after the interpreter has ended aborts the
+    process.
+    """
+    ident = ctypes.c_ulong(thread.ident or 0)
+    ctypes.pythonapi.PyThreadState_SetAsyncExc(ident, ctypes.py_object(SystemExit))
+
+
 class Workers:
     def __init__(self, endpoint: Endpoint, run: Callable[[Parcel], None]) -> None:
         self._endpoint = endpoint
         self._run = run
         self._threads: set[threading.Thread] = set()
         self._start_thread()
-
-    def __len__(self) -> int:
-        return len(self._threads)
 
     def join(self, patience: float) -> bool:
         """Wait a while for the threads of a stopped endpoint. Returns whether all have ended."""
@@ -35,14 +42,9 @@ class Workers:
         return not self._threads
 
     def cancel(self) -> None:
-        """Raise SystemExit in the handlers that still run.
-
-        A thread that returns from one of torch's operators after the interpreter has ended aborts
-        the process.
-        """
+        """End the handlers that still run."""
         for thread in self._threads - {threading.current_thread()}:
-            ident = ctypes.c_ulong(thread.ident or 0)
-            ctypes.pythonapi.PyThreadState_SetAsyncExc(ident, ctypes.py_object(SystemExit))
+            make_exit(thread)
 
     def _start_thread(self) -> None:
         threading.Thread(target=self._work, name="stagewire-worker", daemon=True).start()

@@ -1,7 +1,7 @@
 """Backward passes that cross workers, under the names of `torch.distributed.autograd`."""
 
 from collections.abc import Iterable
-from contextlib import ExitStack
+from typing import Any
 
 from torch import Tensor
 
@@ -26,16 +26,18 @@ class context:
         self._snapshot_weights = snapshot_weights
 
     def __enter__(self) -> int:
-        traces = current.runtime().traces
-        trace = traces.begin(self._snapshot_weights)
-        self._exits = ExitStack()
-        self._exits.callback(traces.end, trace.id)
-        self._exits.callback(tracing.active.reset, tracing.active.set(trace))
-        self._exits.enter_context(trace.scope())
+        self._traces = current.runtime().traces
+        self._trace = trace = self._traces.begin(self._snapshot_weights)
+        self._token, self._scope = tracing.active.set(trace), trace.scope()
+        self._scope.__enter__()
         return trace.id
 
-    def __exit__(self, *exception: object) -> None:
-        self._exits.close()
+    def __exit__(self, *exception: Any) -> None:
+        try:
+            self._scope.__exit__(*exception)
+            tracing.active.reset(self._token)
+        finally:
+            self._traces.end(self._trace.id)
 
 
 def backward(
@@ -46,6 +48,8 @@ def backward(
     They accumulate in the context. With `fill_grad`, they accumulate in each leaf's `.grad`
     instead, as in one process, and `get_gradients` gives those.
     """
+    if not isinstance(context_id, int):
+        raise TypeError("the context's id comes first: write backward(context_id, [loss])")
     if isinstance(roots, Tensor):
         raise TypeError("roots must be a list of tensors; write [loss]")
     run_backward(current.runtime(), context_id, list(roots), retain_graph, fill_grad)

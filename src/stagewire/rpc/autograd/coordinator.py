@@ -4,7 +4,6 @@ First it follows the graph from worker to worker, to find which of the tensors t
 loss depends on. Then all workers that have any run their parts at once.
 """
 
-import secrets
 from collections import defaultdict
 from collections.abc import Callable
 from contextvars import Context
@@ -38,11 +37,13 @@ def run_backward(
             raise TypeError(f"each root must be a tensor, not {type(root).__name__}")
         if not root.requires_grad:
             raise StagewireError("a root does not have requires_grad set")
+        if root.is_complex():
+            raise StagewireError("each root must be real, but one is complex")
         if root.numel() != 1:
             raise StagewireError(
                 f"each root must be a scalar, but one has shape {list(root.shape)}"
             )
-    id = secrets.randbits(62)
+    id = runtime.group.me.id ^ runtime.calls.next_id()
     ours = Part(runtime, trace, id)
     others = _plan(runtime, ours, ours.add_roots(roots), context_id, id)
     # No time limit: each part has one for every gradient that it waits for.

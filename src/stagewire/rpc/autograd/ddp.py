@@ -15,6 +15,8 @@ from torch import Tensor
 from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 
+from stagewire.errors import StagewireError
+
 _wrappers: "weakref.WeakSet[DistributedDataParallel]" = weakref.WeakSet()
 _lock = threading.Lock()
 
@@ -32,24 +34,45 @@ if torch.distributed.is_available() and torch.distributed.is_initialized():
     del _existing
 
 
-def average_where_replicated(gradients: dict[Tensor, Tensor]) -> dict[Tensor, Tensor]:
-    """The averages of those gradients that belong to a DDP module's parameters."""
-    managed = {p for wrapper in list(_wrappers) for p in wrapper.parameters() if p in gradients}
-    if not managed:
-        return {}
-    parameters = [leaf for leaf in gradients if leaf in managed]
+def replicas_among(leaves: list[Tensor]) -> list[Tensor]:
+    """All the parameters of each DDP module that has any of `leaves`."""
+    parameters: list[Tensor] = []
+    reached = set(leaves) if _wrappers else set()
+    for wrapper in list(_wrappers) if reached else ():
+        if reached.isdisjoint(wrapper.parameters()):
+            continue
+        if wrapper.static_graph:
+            raise StagewireError(
+                "DistributedDataParallel with static_graph=True averages only what goes into "
+                ".grad: pass fill_grad=True to backward, or turn static_graph off"
+            )
+        parameters += wrapper.parameters()
+    return list(dict.fromkeys(parameters))
+
+
+def average(
+    parameters: list[Tensor], fresh: list[Tensor], gradients: dict[Tensor, Tensor]
+) -> dict[Tensor, Tensor]:
+    """The averages over the replicas. `fresh` are the leaves that this pass has added to.
+
+    A parameter that only another replica has used gets a gradient too.
+    """
+    managed = set(parameters)
+    roots = [leaf for leaf in fresh if leaf in managed]
     with _lock, ExitStack() as restore:
         for parameter in parameters:
             restore.callback(setattr, parameter, "grad", parameter.grad)
-            parameter.grad = None
+            parameter.grad = gradients.get(parameter)
+        for root in roots:
+            root.grad = None
             # The user's hooks have seen these gradients already.
-            if hooks := parameter._backward_hooks:
+            if hooks := root._backward_hooks:
                 restore.callback(hooks.update, dict(hooks))
                 hooks.clear()
-        torch.autograd.backward(parameters, [gradients[parameter] for parameter in parameters])
+        torch.autograd.backward(roots, [gradients[root] for root in roots])
         # A gradient that is a view of one of DDP's buckets would be overwritten by the next pass.
         return {
-            parameter: average.clone() if average._is_view() else average
+            parameter: found.clone() if found._is_view() else found
             for parameter in parameters
-            if (average := parameter.grad) is not None
+            if (found := parameter.grad) is not None
         }

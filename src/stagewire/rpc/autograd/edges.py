@@ -17,12 +17,13 @@ from stagewire.rpc.tracing import MessageId
 # The engine runs only the nodes that lead to a wanted leaf. Every Graft leads to this one.
 with torch.inference_mode(False):
     ANCHOR = torch.empty(0, device="cpu", requires_grad=True)
+    ONE = torch.ones((), device="cpu")  # what a Tap gives, and its gradient
 
 
 class Tap(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor) -> Tensor:
-        return torch.empty((), device="cpu")
+        return ONE.detach()
 
     @staticmethod
     def backward(ctx: Any, *unused: Tensor) -> Any:
@@ -50,18 +51,22 @@ class Graft(torch.autograd.Function):
         return (None,) * (3 + len(gradients))
 
 
+# Function.apply's Python half is for functorch, and doubles the cost of a call.
+_tap = super(torch.autograd.Function, Tap).apply
+_graft: Any = super(torch.autograd.Function, Graft).apply
+
+
 def tap(tensors: list[Tensor]) -> list[Tensor]:
     """Capture where each tensor is in the graph now; it may be changed in place later."""
-    if not torch.is_grad_enabled():
-        return []
-    return [Tap.apply(tensor) for tensor in tensors]  # type: ignore[no-untyped-call]
+    return list(map(_tap, tensors)) if torch.is_grad_enabled() else []
 
 
 def graft(tensors: list[Tensor], context: int, message: MessageId) -> None:
     """Make the leaves that have just arrived into results of their message, in place."""
-    if any(tensor.is_inference() for tensor in tensors):
-        return
-    with torch.enable_grad():
+    if torch.is_grad_enabled():
         for tensor in tensors:
-            tensor.requires_grad_(False)
-        Graft.apply(ANCHOR, context, message, *tensors)  # type: ignore[no-untyped-call]
+            tensor.requires_grad = False
+        _graft(ANCHOR, context, message, *tensors)
+    elif not torch.is_inference_mode_enabled():
+        with torch.enable_grad():
+            graft(tensors, context, message)

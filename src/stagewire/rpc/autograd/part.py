@@ -16,9 +16,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from stagewire.errors import PeerDiedError, StagewireError
-from stagewire.rpc.autograd.ddp import average_where_replicated
-from stagewire.rpc.autograd.edges import ANCHOR, Graft
+from stagewire.errors import CallTimeoutError, PeerDiedError, StagewireError
+from stagewire.rpc.autograd.ddp import average, replicas_among
+from stagewire.rpc.autograd.edges import ANCHOR, ONE, Graft
 from stagewire.rpc.collectives import tag_for
 from stagewire.rpc.tracing import MessageId, Trace
 from stagewire.transport.codec import pack, unpack
@@ -98,6 +98,7 @@ class Part:
     def run(self, retain_graph: bool, fill_grad: bool) -> None:
         grafts = list(self._unsent.values())
         try:
+            replicated = [] if fill_grad else replicas_among(self._leaves)
             self._connect(grafts)
             try:
                 gradients = self._differentiate(retain_graph, fill_grad)
@@ -115,7 +116,7 @@ class Part:
                 )
             self._give_up(wait=isinstance(error, Exception))
             raise
-        self._keep(gradients, fill_grad)
+        self._keep(gradients, fill_grad, replicated)
 
     def _connect(self, grafts: list[Any]) -> None:
         if any(node.send for node in grafts):
@@ -132,12 +133,15 @@ class Part:
             node.receive = functools.partial(self._receive, *crossing)  # type: ignore[union-attr]
 
     def _differentiate(self, retain_graph: bool, fill_grad: bool) -> Iterable[Tensor | None]:
-        roots = [*self._roots, *self._taps.values()]
-        if fill_grad:
-            torch.autograd.backward(roots, retain_graph=retain_graph)
-            return [leaf.grad for leaf in self._leaves]
-        wanted = [*self._leaves, ANCHOR]
-        return torch.autograd.grad(roots, wanted, retain_graph=retain_graph, allow_unused=True)[:-1]
+        # Straight to the engine: `autograd.grad` checks its arguments for as long as a small pass
+        # takes, and the roots have been checked already.
+        roots = (*self._roots, *self._taps.values())
+        seeds = (*map(torch.ones_like, self._roots), *[ONE] * len(self._taps))
+        wanted = () if fill_grad else (*self._leaves, ANCHOR)
+        found = torch.autograd.graph._engine_run_backward(
+            roots, seeds, retain_graph, False, wanted, True, fill_grad
+        )
+        return [leaf.grad for leaf in self._leaves] if fill_grad else found[:-1]
 
     def _send(self, message: MessageId, gradients: tuple[Tensor | None, ...] | None) -> None:
         """None tells the peer that the pass has failed."""
@@ -156,8 +160,13 @@ class Part:
         return gradient
 
     def _await(self, message: MessageId) -> Any:
-        link = self._senders.pop(message).inbox
-        return unpack(link.get(tag_for(self._id, message), self._runtime.calls.default_timeout))
+        link, limit = self._senders.pop(message).inbox, self._runtime.calls.default_timeout
+        try:
+            return unpack(link.get(tag_for(self._id, message), limit))
+        except CallTimeoutError as error:
+            raise CallTimeoutError(
+                f"the backward pass got no gradient within {limit:g} s ({error}); raise rpc_timeout"
+            ) from None
 
     def _give_up(self, wait: bool) -> None:
         """Let no other worker wait for us, and leave none of their gradients uncollected."""
@@ -168,22 +177,25 @@ class Part:
             while wait and self._senders:
                 self._await(next(iter(self._senders)))
 
-    def _keep(self, gradients: Iterable[Tensor | None], fill_grad: bool) -> None:
-        trace = self._trace
-        found = {
-            leaf: new for leaf, new in zip(self._leaves, gradients, strict=True) if new is not None
-        }
-        if not fill_grad:
-            taken: set[int] = set()
-            with trace.lock:
-                for leaf, new in found.items():
-                    old = trace.gradients.get(leaf)
-                    found[leaf] = _own(new, leaf, taken) if old is None else _add(old, new)
-                trace.gradients.update(found)
-            found = average_where_replicated(found)
+    def _keep(
+        self, gradients: Iterable[Tensor | None], fill_grad: bool, replicated: list[Tensor]
+    ) -> None:
+        trace, taken = self._trace, set[int]()
         with trace.lock:
-            trace.gradients.update(found)
+            kept, fresh = trace.gradients, []
             trace.filled_grad |= fill_grad
+            for leaf, new in zip(self._leaves, gradients, strict=True):
+                if new is None:
+                    continue
+                if not fill_grad:
+                    old = kept.get(leaf)
+                    new = _own(new, leaf, taken) if old is None else _add(old, new)
+                kept[leaf] = new
+                fresh.append(leaf)
+        if replicated:
+            averages = average(replicated, fresh, kept)
+            with trace.lock:
+                kept.update(averages)
 
 
 def _own(gradient: Tensor, leaf: Tensor, taken: set[int]) -> Tensor:

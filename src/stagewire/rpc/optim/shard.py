@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils._pytree import tree_map_only
 
 from stagewire.errors import StagewireError
@@ -24,6 +25,7 @@ Settings = dict[str, Any]
 
 # Different optimizers may share a parameter, and each borrows its `.grad` for a step.
 _lock = threading.Lock()
+_WRAPPER = Optimizer.profile_hook_step(Optimizer.step).__code__
 
 
 class Recipe(NamedTuple):
@@ -89,14 +91,14 @@ class Shard:
         with _lock:
             self._follow(settings)
             if context_id is None:
-                self.optimizer.step()
+                _step(self.optimizer)
                 return
             gradients = _gradients_in(context_id, self._parameters())
             kept = [(parameter, parameter.grad) for parameter in self._parameters()]
             try:
                 for parameter, _ in kept:
                     parameter.grad = gradients.get(parameter)
-                self.optimizer.step()
+                _step(self.optimizer)
             finally:
                 for parameter, gradient in kept:
                     parameter.grad = gradient
@@ -165,6 +167,22 @@ class Shard:
             return [parameter.grad for parameter in parameters if parameter.grad is not None]
         gradients = _gradients_in(context_id, parameters)
         return [gradients[parameter] for parameter in parameters if parameter in gradients]
+
+
+def _step(optimizer: Optimizer) -> None:
+    """torch wraps `step` for hooks and the profiler, which doubles the cost of a small one."""
+    step: Any = optimizer.step
+    watched = (
+        optimizer._optimizer_step_pre_hooks
+        or optimizer._optimizer_step_post_hooks
+        or _global_optimizer_pre_hooks
+        or _global_optimizer_post_hooks
+        or torch.autograd.profiler._is_profiler_enabled
+    )
+    if not watched and getattr(step, "__code__", None) is _WRAPPER:
+        step.__wrapped__(optimizer)
+    else:
+        step()
 
 
 def _group_of(share: Share) -> dict[str, Any]:
