@@ -157,11 +157,10 @@ void Link::wait(Lock& lock, Waiter::For what, uint64_t id, Patience& patience, R
   if (ready()) return;
   Waiter waiter(what, id, channel());
   waiters_.push_back(&waiter);
-  Scheduler::begin_blocking();
+  if (hub_->scheduler.has_work()) waiter.stand_aside();
   AtExit leave{[&] {
     if (!lock) lock.lock();
     std::erase(waiters_, &waiter);
-    Scheduler::end_blocking();
   }};
   const Time long_from = now() + worth_spinning();
   for (bool reads = true;;) {
@@ -198,7 +197,9 @@ bool Link::attend(Waiter& waiter, Time until, Time long_from) {
     if (pump()) {
       if (waiter.woken()) break;
       const Time time = now();
-      if (time > long_from && tasks != tasks_.load(std::memory_order_relaxed)) return false;
+      const bool gave_tasks = tasks != tasks_.load(std::memory_order_relaxed);
+      if (gave_tasks || time > long_from) waiter.stand_aside();
+      if (gave_tasks && time > long_from) return false;
       if (time >= until) break;
       if (midway()) spin.restart();
     } else if (!spin.again() && (!waiter.sleep(true, until) || now() >= until)) {

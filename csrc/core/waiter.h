@@ -2,6 +2,7 @@
 #pragma once
 
 #include "channel/channel.h"
+#include "core/scheduler.h"
 #include "os/futex.h"
 
 namespace stagewire {
@@ -11,6 +12,15 @@ class Waiter {
   enum class For { reply, stream, credit };
 
   Waiter(For what, uint64_t id, Channel& channel) : what(what), id(id), channel_(channel) {}
+  ~Waiter() {
+    if (stood_aside_) Scheduler::end_blocking();
+  }
+
+  // Lets other tasks run in place of this thread's. That wakes a thread, so a wait that ends while
+  // it spins, with no task arriving, does without.
+  void stand_aside() {
+    if (!std::exchange(stood_aside_, true)) Scheduler::begin_blocking();
+  }
 
   bool woken() const { return state_.load(std::memory_order_acquire) == kWoken; }
   void reset() { state_ = kAwake; }
@@ -24,6 +34,7 @@ class Waiter {
   // A waiter that holds the link also wakes when bytes come. Returns false if a signal or the
   // deadline ended the sleep.
   bool sleep(bool holds_link, Time until) {
+    stand_aside();
     uint32_t awake = kAwake, asleep = holds_link ? kOnChannel : kOnFutex;
     if (!state_.compare_exchange_strong(awake, asleep)) return true;
     const bool woken =
@@ -40,6 +51,7 @@ class Waiter {
 
   Channel& channel_;
   Futex state_ = kAwake;
+  bool stood_aside_ = false;
 };
 
 }  // namespace stagewire

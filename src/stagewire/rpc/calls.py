@@ -142,7 +142,9 @@ class Calls:
             raise _explain(error, request[0], timeout) from None
         return self.result(reply)
 
-    def start(self, peer: Peer, request: Request, timeout: float, keep_as: RefId | None) -> Call:
+    def start(
+        self, peer: Peer, request: Request, timeout: float, keep_as: RefId | None = None
+    ) -> Call:
         """Send a request whose reply waits, waking nobody, for `collect` or `link.forget`."""
         call = Call(self, peer, request[0], timeout)
         packet = self._seal(request, peer, keep_as)

@@ -108,7 +108,7 @@ class RRef(Handle, Generic[T]):
             value = calls.call(self._link(), self._request(None), timeout)
         else:
             # The fetch follows the creation at once, but the creation's own timeout still holds.
-            fetch = calls.start(self._link(), self._request(None), timeout, None)
+            fetch = calls.start(self._link(), self._request(None), timeout)
             try:
                 self._await_creation(fetch.timeout)
                 reply = fetch.collect()
@@ -182,6 +182,12 @@ class RRef(Handle, Generic[T]):
 
     def _call_sync(self, method: str, args: Any, kwargs: Any, timeout: float) -> Any:
         return self._runtime.calls.call(self._link(), self._request(method, args, kwargs), timeout)
+
+    def _start(self, method: str, args: tuple[Any, ...]) -> Call:
+        """The caller keeps this RRef until it has collected the call."""
+        return self._runtime.calls.start(
+            self._link(), self._request(method, args), UNSET_RPC_TIMEOUT
+        )
 
     def _call_async(self, method: str, args: Any, kwargs: Any, timeout: float) -> Any:
         try:

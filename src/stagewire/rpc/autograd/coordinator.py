@@ -5,25 +5,22 @@ loss depends on. Then all workers that have any run their parts at once.
 """
 
 from collections import defaultdict
-from collections.abc import Callable
-from contextvars import Context
 from functools import partial
 from itertools import chain
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 from torch import Tensor
 
 from stagewire.errors import StagewireError
 from stagewire.rpc import current
 from stagewire.rpc.autograd.part import Crossing, FailedElsewhereError, Part, sender_of
-from stagewire.rpc.calls import Call, Request, make_request
+from stagewire.rpc.calls import make_request
 from stagewire.rpc.constants import UNSET_RPC_TIMEOUT
+from stagewire.rpc.fanout import at_once
 from stagewire.transport.group import Peer
 
 if TYPE_CHECKING:
     from stagewire.rpc.runtime import Runtime
-
-_T = TypeVar("_T")
 
 
 def run_backward(
@@ -48,7 +45,8 @@ def run_backward(
     others = _plan(runtime, ours, ours.add_roots(roots), context_id, id)
     # No time limit: each part has one for every gradient that it waits for.
     request = make_request(_run_part, (context_id, id, retain_graph, fill_grad), None)
-    _at_once(runtime, dict.fromkeys(others, request), 0, lambda: ours.run(retain_graph, fill_grad))
+    starters = [partial(runtime.calls.start, peer, request, 0) for peer in others]
+    at_once(starters, partial(ours.run, retain_graph, fill_grad), FailedElsewhereError)
 
 
 def _plan(
@@ -61,55 +59,14 @@ def _plan(
         for crossing in crossings:
             by_sender[crossing[0][0]].append(crossing)
         local = partial(ours.add_taps, by_sender.pop(runtime.group.me.id, []))
-        requests = {
-            sender_of(runtime, sender): make_request(_plan_part, (context_id, id, theirs), None)
-            for sender, theirs in by_sender.items()
-        }
-        others.update(requests)
-        crossings = list(chain(*_at_once(runtime, requests, UNSET_RPC_TIMEOUT, local)))
+        starters = []
+        for sender, theirs in by_sender.items():
+            others.add(peer := sender_of(runtime, sender))
+            request = make_request(_plan_part, (context_id, id, theirs), None)
+            starters.append(partial(runtime.calls.start, peer, request, UNSET_RPC_TIMEOUT))
+        found, more = at_once(starters, local)
+        crossings = [*found, *chain(*more)]
     return others
-
-
-def _at_once(
-    runtime: "Runtime", requests: dict[Peer, Request], timeout: float, local: Callable[[], _T]
-) -> list[_T]:
-    """Run `local` while the peers run their requests. All finish before a failure is raised.
-
-    Futures would do, but each would wake a worker thread to be completed.
-    """
-    calls: list[Call] = []
-    results: list[_T] = []
-    errors: list[Exception] = []
-
-    def start(peer: Peer, request: Request) -> None:
-        # The pass's own calls are no part of the forward pass.
-        calls.append(Context().run(runtime.calls.start, peer, request, timeout, None))
-
-    def finish(call: Call) -> None:
-        reply = call.collect()
-        assert reply
-        results.append(runtime.calls.result(reply))
-
-    def attempt(step: Callable[..., None], *args: object) -> None:
-        try:
-            step(*args)
-        except Exception as error:
-            errors.append(error)
-
-    try:
-        for peer, request in requests.items():
-            attempt(start, peer, request)
-        attempt(lambda: results.append(local()))
-        for call in calls:
-            attempt(finish, call)
-        if errors:
-            raise min(errors, key=lambda error: isinstance(error, FailedElsewhereError))
-    except BaseException:
-        for call in calls:
-            call.peer.link.forget(call.id)
-        errors.clear()  # their tracebacks hold this frame
-        raise
-    return results
 
 
 def _plan_part(context_id: int, id: int, crossings: list[Crossing]) -> list[Crossing]:

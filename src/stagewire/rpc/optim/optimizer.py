@@ -9,6 +9,7 @@ import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,7 +19,7 @@ from torch.optim import Optimizer
 from stagewire.errors import StagewireError
 from stagewire.rpc import current
 from stagewire.rpc.api import remote
-from stagewire.rpc.optim.fanout import call_all
+from stagewire.rpc.fanout import at_once
 from stagewire.rpc.optim.shard import Recipe, Settings, Shard, Share, settings_of
 from stagewire.rpc.rref import RRef
 
@@ -135,7 +136,7 @@ class DistributedOptimizer(Optimizer):
             if key in state:
                 parts[rref.owner_name()][number] = state[key]
         settings = [settings_of(group) for group in groups]
-        call_all([(self._shards[owner], "load", (parts[owner], settings)) for owner in parts])
+        _call_all([(self._shards[owner], "load", (parts[owner], settings)) for owner in parts])
         for group, loaded in zip(self.param_groups, settings, strict=True):
             group |= _unshared(loaded)
         for after in self._optimizer_load_state_dict_post_hooks.values():
@@ -162,7 +163,7 @@ class DistributedOptimizer(Optimizer):
         return [settings_of(group) for group in self.param_groups]
 
     def _everywhere(self, method: str, *args: object) -> list[Any]:
-        return call_all([(shard, method, args) for shard in self._shards.values()])
+        return _call_all([(shard, method, args) for shard in self._shards.values()])
 
     def _add(self, groups: list[dict[str, Any]]) -> None:
         first = len(self.param_groups)
@@ -177,7 +178,7 @@ class DistributedOptimizer(Optimizer):
 
         shards = {owner: self._shards.get(owner) or remote(owner, Shard) for owner in shares}
         try:
-            defaults = call_all([(shards[o], "add", (self._recipe, shares[o])) for o in shares])
+            defaults = _call_all([(shards[o], "add", (self._recipe, shares[o])) for o in shares])
         except Exception:
             with suppress(StagewireError):
                 self._everywhere("retract", first)
@@ -185,6 +186,20 @@ class DistributedOptimizer(Optimizer):
         self._shards |= shards
         self.defaults = defaults[0] if defaults else self.defaults
         self.param_groups += (_unshared(self.defaults) | group for group in groups)
+
+
+def _call_all(calls: list[tuple[RRef[Shard], str, tuple[Any, ...]]]) -> list[Any]:
+    """The results by shard: this worker's first, if it has one."""
+    own = [call for call in calls if call[0].is_owner()]
+    ours, theirs = at_once(
+        [
+            partial(shard._start, method, args)
+            for shard, method, args in calls
+            if not shard.is_owner()
+        ],
+        lambda: [getattr(shard.local_value(), method)(*args) for shard, method, args in own],
+    )
+    return ours + theirs
 
 
 def _unshared(settings: Settings) -> Settings:
