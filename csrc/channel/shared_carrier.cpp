@@ -9,7 +9,7 @@ std::optional<uint64_t> SharedCarrier::send(const Source& source) {
   if (source.device.type != Device::kCpu || source.size < page_size()) return std::nullopt;
   std::byte* block = out_->allocate(source.size);
   if (!block) return std::nullopt;
-  source.copy_to(block);
+  source.grid.empty() ? copier_.copy(block, source.data, source.size) : source.copy_to(block);
   sent_.fetch_add(source.size, std::memory_order_relaxed);
   return uint64_t(block - out_->region().arena().data());
 }

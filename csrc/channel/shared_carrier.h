@@ -4,6 +4,7 @@
 
 #include "channel/channel.h"
 #include "memory/arena.h"
+#include "memory/bulk_copy.h"
 #include "memory/leases.h"
 #include "memory/private_pool.h"
 
@@ -25,6 +26,7 @@ class SharedCarrier final : public Carrier {
   const std::shared_ptr<Arena> out_;
   const std::shared_ptr<Leases> in_;
   const std::shared_ptr<PrivatePool> pool_;
+  BulkCopier copier_;
   std::atomic<uint64_t> sent_ = 0;
   std::atomic<bool> closed_ = false;
 };

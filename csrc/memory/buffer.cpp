@@ -1,8 +1,7 @@
 #include "memory/buffer.h"
 
+#include <algorithm>
 #include <cstring>
-
-#include "memory/bulk_copy.h"
 
 namespace stagewire {
 namespace {
@@ -35,7 +34,7 @@ std::byte* pack(std::byte* out, const std::byte* in, std::span<const Source::Axi
 }  // namespace
 
 void Source::copy_to(std::byte* out) const {
-  if (grid.empty()) return bulk_copy(out, data, size);
+  if (grid.empty()) return void(std::copy_n(data, size, out));
   size_t run = size;
   for (const Axis& axis : grid) run /= size_t(axis.count);
   pack(out, data, grid, run);

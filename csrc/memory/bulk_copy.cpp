@@ -4,11 +4,14 @@
 
 #include <algorithm>
 #include <atomic>
+#include <bit>
 #include <cstdint>
 #include <cstring>
 #include <memory>
 #include <system_error>
 #include <thread>
+
+#include "os/clock.h"
 
 #if defined(__x86_64__)
 #include <immintrin.h>
@@ -17,13 +20,17 @@
 namespace stagewire {
 namespace {
 
-// From this size on, a copy bypasses the cache.
+// Below this size, a copy stays in the core's own cache.
 constexpr size_t kLarge = size_t(128) << 10;
-// From this size on, it is worth starting threads for: one core cannot keep the memory bus busy.
+// From this size on, it always bypasses the cache, and is worth starting threads for: one core
+// cannot keep the memory bus busy.
 constexpr size_t kHuge = size_t(8) << 20;
 constexpr size_t kPiece = size_t(32) << 10;
 constexpr size_t kClaim = 16;
 constexpr int kMostHelpers = 3;
+// Of every kRound copies, the last kTrial take the way that seems slower. A way shows its true cost
+// only once the caches have settled to it, so a trial is judged by its last copy.
+constexpr uint32_t kRound = 96, kTrial = 4;
 
 #if defined(__x86_64__)
 // These stores need not first fetch what they overwrite, which is slow when the receiver's core,
@@ -67,24 +74,41 @@ int other_cores() {
   return sched_getaffinity(0, sizeof allowed, &allowed) ? kMostHelpers : CPU_COUNT(&allowed) - 1;
 }
 
+void copy_bypassing(std::byte* to, const std::byte* from, size_t size) {
+  const size_t pieces = size / kPiece;
+  const auto job = std::make_shared<Job>(to, from, pieces);
+  try {
+    for (int i = size < kHuge ? 0 : std::min(other_cores(), kMostHelpers); i > 0; --i) {
+      std::thread([job] { job->work(); }).detach();
+    }
+  } catch (const std::system_error&) {
+    // No more threads may be started; those that were will do.
+  }
+  job->work();
+  for (size_t copied; (copied = job->copied) < pieces;) job->copied.wait(copied);
+  std::memcpy(to + pieces * kPiece, from + pieces * kPiece, size - pieces * kPiece);
+}
+
 }  // namespace
 
-void bulk_copy(std::byte* to, const std::byte* from, size_t size) {
-  if (!size) return;  // an empty tensor's address may be null
-  const size_t pieces = size < kLarge ? 0 : size / kPiece;
-  if (pieces) {
-    const auto job = std::make_shared<Job>(to, from, pieces);
-    try {
-      for (int i = size < kHuge ? 0 : std::min(other_cores(), kMostHelpers); i > 0; --i) {
-        std::thread([job] { job->work(); }).detach();
-      }
-    } catch (const std::system_error&) {
-      // No more threads may be started; those that were will do.
-    }
-    job->work();
-    for (size_t copied; (copied = job->copied) < pieces;) job->copied.wait(copied);
+void BulkCopier::copy(std::byte* to, const std::byte* from, size_t size) {
+  static_assert(kLarge << std::extent_v<decltype(records_)> == kHuge);
+  if (size >= kHuge) return copy_bypassing(to, from, size);
+  if (size < kLarge) return void(std::memcpy(to, from, size));
+  Record& record = records_[std::bit_width(size / kLarge) - 1];
+  const uint32_t turn = record.copies++ % kRound;
+  const bool on_trial = turn >= kRound - kTrial;
+  const bool bypass = (record.cost[true] < record.cost[false]) != on_trial;
+  const Time start = now();
+  bypass ? copy_bypassing(to, from, size) : void(std::memcpy(to, from, size));
+  const float cost = float((now() - start).count()) / float(size);
+  std::atomic<float>& known = record.cost[bypass];
+  if (!on_trial) {
+    // One copy that was interrupted must not turn the choice.
+    known = known ? 0.75f * known + 0.25f * std::min(cost, 2 * known) : cost;
+  } else if (turn == kRound - 1) {
+    known = cost;
   }
-  std::memcpy(to + pieces * kPiece, from + pieces * kPiece, size - pieces * kPiece);
 }
 
 }  // namespace stagewire
