@@ -1,6 +1,9 @@
 """What a round trip costs with no runtime at all."""
 
+import mmap
+import pickle
 import socket
+import tempfile
 import time
 
 import numpy as np
@@ -8,11 +11,48 @@ import numpy as np
 from benchmarks.harness import mean_seconds
 from stagewire import rpc
 
+_STOP = 2
 
-def two_copies(size: int) -> float:
-    """Same host: one thread copies the payload there and back, between buffers in its own cache."""
-    first, second, third = (np.ones(size, np.uint8) for _ in range(3))
+
+def same_host(size: int) -> float:
+    return _two_copies(size) if size else _spin_and_pickle()
+
+
+def _two_copies(size: int) -> float:
+    """One thread copies the payload there and back, between page-aligned buffers."""
+    first, second, third = (np.frombuffer(mmap.mmap(-1, size), np.uint8) for _ in range(3))
+    first.fill(1)
     return mean_seconds(lambda: (np.copyto(second, first), np.copyto(third, second)))
+
+
+def _spin_and_pickle() -> float:
+    """Two processes pass a pickled None through shared memory. Byte 0 says whose turn it is."""
+    with tempfile.NamedTemporaryFile() as file:
+        file.truncate(mmap.PAGESIZE)
+        with mmap.mmap(file.fileno(), 0) as page:
+            done = rpc.rpc_async("w1", _spin_echo, (file.name,))
+            seconds = mean_seconds(lambda: _hand_over(page, 1, None))
+            page[0] = _STOP
+        done.wait()
+    return seconds
+
+
+def _spin_echo(path: str) -> None:
+    with open(path, "r+b") as file, mmap.mmap(file.fileno(), 0) as page:
+        while not page[0]:
+            pass
+        value = None
+        while page[0] != _STOP:
+            value = _hand_over(page, 0, value)
+
+
+def _hand_over(page: mmap.mmap, turn: int, value: object) -> object:
+    data = pickle.dumps(value)
+    page[1 : 1 + len(data)] = data
+    page[0] = turn
+    while page[0] == turn:
+        pass
+    return pickle.loads(page[1:64])
 
 
 def plain_socket(size: int) -> float:

@@ -93,8 +93,8 @@ def measure(case: Case, ours: Any, theirs: Any, channel: str) -> list[str]:
         operations["numpy"] = send(tensor.numpy())(ours)
     operations |= {"ours": prepare(ours), "torch": prepare(theirs)}
     timers = {name: partial(mean_seconds, operation) for name, operation in operations.items()}
-    if case.size is not None and (case.size or channel == "tcp"):
-        floor = floors.plain_socket if channel == "tcp" else floors.two_copies
+    if case.size is not None:
+        floor = floors.plain_socket if channel == "tcp" else floors.same_host
         timers["floor"] = partial(floor, case.size)
     times = {name: seconds / case.calls for name, seconds in compare(timers).items()}
     target = case.targets[channel == "tcp"] if case.targets else None
@@ -110,7 +110,7 @@ def worker(rank: int, channel: str, words: list[str]) -> list[list[str]]:
 
 def main(words: list[str]) -> None:
     for channel, title in CHANNELS.items():
-        floor = "plain socket" if channel == "tcp" else "two copies"
+        floor = "plain socket" if channel == "tcp" else "floor"
         columns = [
             "round trip",
             "torch",
