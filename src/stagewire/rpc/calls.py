@@ -8,6 +8,7 @@ from typing import Any
 
 from stagewire._native import Parcel
 from stagewire.errors import CallTimeoutError, ClosedError, PeerError, StagewireError
+from stagewire.rpc.constants import UNSET_RPC_TIMEOUT
 from stagewire.rpc.envelopes import Envelopes
 from stagewire.rpc.failures import annotate, detach, rebuild
 from stagewire.rpc.futures import Future, new_future
@@ -76,7 +77,7 @@ class Call:
     def __init__(self, calls: "Calls", peer: Peer, target: Any, timeout: float) -> None:
         self.calls, self.peer, self.target = calls, peer, target
         self.id = calls.next_id()
-        self.timeout = calls.default_timeout if timeout == -1 else seconds(timeout)
+        self.timeout = calls.limit(timeout)
 
     def collect(self, timeout: float = math.inf) -> Parcel | None:
         """None if another thread has collected it."""
@@ -84,6 +85,12 @@ class Call:
             return self.peer.link.collect(self.id, timeout)
         except _LINK_ERRORS as error:
             raise _explain(error, self.target, min(self.timeout, timeout)) from None
+
+    def result(self) -> Any:
+        """Wait for a call that only this thread collects. Returns its value, or raises."""
+        reply = self.collect()
+        assert reply
+        return self.calls.result(reply)
 
     def settle(self) -> None:
         """Wait for the call and complete its future, unless another thread does."""
@@ -131,10 +138,10 @@ class Calls:
         self.unfinished: dict[int, Call] = {}
 
     def limit(self, timeout: float) -> float:
-        return self.default_timeout if timeout == -1 else seconds(timeout)
+        return self.default_timeout if timeout == UNSET_RPC_TIMEOUT else seconds(timeout)
 
     def call(self, peer: Peer, request: Request, timeout: float) -> Any:
-        timeout = self.default_timeout if timeout == -1 else seconds(timeout)
+        timeout = self.limit(timeout)
         packet = self._seal(request, peer)
         try:
             reply = peer.link.call(self.next_id(), packet, timeout)

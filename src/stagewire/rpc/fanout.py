@@ -37,9 +37,7 @@ def at_once(
             errors.append(error)
         for call in calls:
             try:
-                reply = call.collect()
-                assert reply
-                results.append(call.calls.result(reply))
+                results.append(call.result())
             except Exception as error:
                 errors.append(error)
         if errors:

@@ -39,8 +39,8 @@ class RpcBackendOptions:
 class TensorPipeRpcBackendOptions(RpcBackendOptions):
     """
     Args:
-        num_worker_threads: How many handlers run at once. Those that wait for other calls do not
-            count, so nested calls cannot exhaust them.
+        num_worker_threads: How many handlers run at once. Nested calls are counted apart, and up
+            to 1,024 handlers that wait for other calls not at all, so they cannot be exhausted.
         rpc_timeout: The default limit of a call, in seconds; 0 for none.
         init_method: Where the workers meet: `env://`, `tcp://HOST:PORT` or `file:///PATH`.
         device_maps, devices: As in PyTorch. Only CPU tensors travel, so `init_rpc` refuses others.

@@ -111,12 +111,10 @@ class RRef(Handle, Generic[T]):
             fetch = calls.start(self._link(), self._request(None), timeout)
             try:
                 self._await_creation(fetch.timeout)
-                reply = fetch.collect()
+                value = fetch.result()
             except BaseException:
                 fetch.peer.link.forget(fetch.id)
                 raise
-            assert reply
-            value = calls.result(reply)
         return value
 
     def rpc_sync(self, timeout: float = UNSET_RPC_TIMEOUT) -> Any:
