@@ -139,11 +139,18 @@ class _Keeper:
 
     def _start(self, start: Start) -> None:
         self._workers = Workers()
+        program = start.program
+        if isinstance(program, list):
+            command = program
+        else:
+            how = {"executable": [], "module": [program.python, "-u", "-m"]}
+            command = [*how.get(program.kind, [program.python, "-u"]), program.target]
+            command += program.arguments
         for rank, overrides in enumerate(start.overrides):
             try:
-                self._workers.start(rank, start.command, start.environment | overrides)
+                self._workers.start(rank, command, start.environment | overrides)
             except OSError as error:
-                reason = f"cannot start {start.command[0]!r} as rank {rank}: {error.strerror}"
+                reason = f"cannot start {command[0]!r} as rank {rank}: {error.strerror}"
                 self._agent.send(StartFailed(reason))
                 return
 
