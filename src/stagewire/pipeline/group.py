@@ -13,17 +13,31 @@ from stagewire.errors import ClosedError, PeerError
 from stagewire.pipeline.errors import PipelineError
 from stagewire.transport import Streams
 
-# Tag 0 is left to activations and gradients, so that they never queue behind anything else.
+# Each kind of traffic has its own tag, so that none ever queues behind another.
 _CALLS = 1
 _RESULTS = 2
+FIRST_FREE_TAG = 3
 
 
 class Group:
-    def __init__(self, streams: Streams) -> None:
+    """The ranks of all replicas. Those of one replica are neighbours, in the order of its stages."""
+
+    def __init__(self, streams: Streams, replicas: int = 1) -> None:
         self.streams = streams
         self.rank: int = streams.rank
         self.size: int = streams.world_size
+        self.replicas = replicas
+        self.stages = self.size // replicas
+        self.replica, self.stage = divmod(self.rank, self.stages)
         self._closed_because: str | None = None
+
+    def rank_of(self, stage: int) -> int:
+        """The rank that runs `stage` in this replica."""
+        return self.replica * self.stages + stage
+
+    def copies_of(self, stage: int) -> range:
+        """The ranks that run `stage`, one in each replica."""
+        return range(stage, self.size, self.stages)
 
     @contextmanager
     def operation(self, name: str) -> Iterator[None]:
