@@ -1,0 +1,112 @@
+"""Keeps the copies of a persistent buffer equal: those of replicas, and those of chunks.
+
+A layer may replace its buffer instead of writing to it, so each is looked up in its module anew.
+Other buffers are caches, which each copy may fill as it likes.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+
+from stagewire.pipeline.errors import PipelineError
+from stagewire.pipeline.group import Group
+from stagewire.pipeline.weight import Weight
+
+# Batch norm's kernel, for one, writes without counting a version, so small buffers are compared.
+_LARGEST_COMPARED = 1 << 18
+
+
+class Buffers:
+    """The persistent buffers that this stage holds."""
+
+    def __init__(self, model: nn.Module, buffers: Sequence[Weight], group: Group) -> None:
+        self._group = group
+        held = [weight for weight in buffers if weight.persistent and group.stage in weight.stages]
+        self._tied = [_Buffer(model, weight) for weight in held if len(weight.chunks) > 1]
+        self._replicated = [
+            _Buffer(model, weight)
+            for weight in held
+            if len(weight.chunks) == 1 and group.replicas > 1
+        ]
+
+    @contextmanager
+    def kept_equal(self) -> Iterator[None]:
+        """Wrap one step. Joint among replicas, which then all have the first one's values."""
+        marks = [buffer.mark() for buffer in self._tied]
+        yield
+        for buffer, mark in zip(self._tied, marks, strict=True):
+            if buffer.changed_since(*mark):
+                weight = buffer.weight
+                raise PipelineError(
+                    f"the buffer {weight.name} changed, but chunks {weight.chunks} all use it: "
+                    "choose a split that keeps its users together"
+                )
+        if self._replicated:
+            self._follow_first_replica()
+
+    def _follow_first_replica(self) -> None:
+        group = self._group
+        copies = group.copies_of(group.stage)
+        if group.replica == 0:
+            tensors = [buffer.now()[0] for buffer in self._replicated]
+            values = [None if tensor is None else tensor.detach().cpu() for tensor in tensors]
+            group.broadcast(values, group.rank, copies)
+        else:
+            for buffer, value in zip(
+                self._replicated, group.broadcast(None, copies[0]), strict=True
+            ):
+                buffer.set(value)
+
+
+class _Buffer:
+    def __init__(self, model: nn.Module, weight: Weight) -> None:
+        self.weight = weight
+        paths = [name.rpartition(".") for name in weight.names]
+        self._homes = [(model.get_submodule(path)._buffers, name) for path, _, name in paths]
+        self._device = weight.tensor.device
+
+    def now(self) -> list[Tensor | None]:
+        """What is under each of its names."""
+        return [buffers.get(name) for buffers, name in self._homes]
+
+    def mark(self) -> tuple[list[Tensor | None], list[Tensor | int | None]]:
+        tensors = self.now()
+        return tensors, [None if tensor is None else _evidence(tensor) for tensor in tensors]
+
+    def changed_since(self, old: list[Tensor | None], evidence: list[Tensor | int | None]) -> bool:
+        for tensor, was, mark in zip(self.now(), old, evidence, strict=True):
+            if isinstance(mark, Tensor):
+                if tensor is None or not _same(tensor, mark):
+                    return True
+            elif tensor is not was or (tensor is not None and tensor._version != mark):
+                return True
+        return False
+
+    def set(self, value: Tensor | None) -> None:
+        tensor = self.now()[0]
+        value = None if value is None else value.to(self._device)
+        if tensor is None or value is None or not _alike(tensor, value):
+            copy = None if value is None else value.clone()
+            for buffers, name in self._homes:
+                buffers[name] = copy
+        # An expanded buffer cannot be written to, and is nearly always equal already.
+        elif not _same(tensor, value):
+            tensor.detach().copy_(value)
+
+
+def _evidence(tensor: Tensor) -> Tensor | int:
+    if tensor.layout is torch.strided and tensor.nbytes <= _LARGEST_COMPARED:
+        return tensor.detach().clone()
+    return tensor._version
+
+
+def _alike(one: Tensor, other: Tensor) -> bool:
+    return (one.shape, one.dtype, one.layout) == (other.shape, other.dtype, other.layout)
+
+
+def _same(one: Tensor, other: Tensor) -> bool:
+    if not _alike(one, other) or one.layout is not torch.strided:
+        return False
+    return torch.equal(one, other) or torch.allclose(one, other, 0, 0, equal_nan=True)
