@@ -4,9 +4,9 @@ Costs are integers. Estimated ones let every rank of a `Pipeline` reach the same
 measured ones serve a `Pipe`, which has only one process.
 """
 
-from collections.abc import Callable, Sequence
+from bisect import bisect_left, bisect_right
+from collections.abc import Sequence
 from itertools import accumulate, pairwise
-from math import inf
 from typing import Any
 
 import torch
@@ -64,13 +64,33 @@ def estimate_cost(layer: nn.Module) -> int:
 
 def balance(costs: Sequence[int], stages: int) -> list[int]:
     """The index at which each stage after the first begins. No stage is left without a layer."""
-    slowest, _ = _best_cuts(costs, stages, max)
+    prefix = [0, *accumulate(costs)]
+
+    def fits(bound: int) -> bool:
+        end = 0
+        for _ in range(stages):
+            end = bisect_right(prefix, prefix[end] + bound) - 1
+        return end == len(costs)
+
+    slowest = bisect_left(range(prefix[-1]), True, key=fits)
     # Many splits share that slowest stage. The most even one leaves a stage without weights, which
-    # optimizers dislike, only where it must.
-    _, cuts = _best_cuts(
-        costs, stages, lambda before, cost: before + cost**2 if cost <= slowest else inf
-    )
-    return cuts
+    # optimizers dislike, only where it must. For each number of leading layers, a row has the least
+    # sum of squares over the stages so far, and minus the start of the last of them: ties go to the
+    # later cut, which keeps an activation with the layer that feeds it.
+    rows = [{0: (0, 0)}]
+    for left in reversed(range(stages)):
+        row: dict[int, tuple[int, int]] = {}
+        for start, (before, _) in rows[-1].items():
+            reach = min(bisect_right(prefix, prefix[start] + slowest) - 1, len(costs) - left)
+            for end in range(start + 1, reach + 1):
+                if prefix[-1] - prefix[end] <= left * slowest:
+                    option = before + (prefix[end] - prefix[start]) ** 2, -start
+                    row[end] = min(option, row.get(end, option))
+        rows.append(row)
+    cuts = [len(costs)]
+    for row in reversed(rows[2:]):
+        cuts.append(-row[cuts[-1]][1])
+    return cuts[:0:-1]
 
 
 def _check_partitions(partitions: int, module: nn.Module) -> None:
@@ -88,24 +108,3 @@ def _choose(device: Device | None) -> torch.device:
 
 def _counts(costs: Sequence[int], stages: int) -> list[int]:
     return [end - start for start, end in pairwise([0, *balance(costs, stages), len(costs)])]
-
-
-def _best_cuts(
-    costs: Sequence[int], stages: int, extend: Callable[[float, int], float]
-) -> tuple[float, list[int]]:
-    """The split with the lowest score, where `extend` adds one stage's cost to a score."""
-    prefix = [0, *accumulate(costs)]
-    # For each number of leading layers, their best split into the stages placed so far.
-    best: dict[int, tuple[float, list[int]]] = {0: (0, [])}
-    for placed in range(1, stages + 1):
-        previous, best = best, {}
-        for end in range(placed, len(costs) - (stages - placed) + 1):
-            # Ties go to the later cut, which keeps an activation with the layer that feeds it.
-            score, back = min(
-                (extend(before, prefix[end] - prefix[start]), -start)
-                for start, (before, _) in previous.items()
-                if start < end
-            )
-            best[end] = score, [*previous[-back][1], -back]
-    score, starts = best[len(costs)]
-    return score, starts[1:]
