@@ -63,3 +63,7 @@ def add_up(parts: Iterable[Tensor | None]) -> Tensor | None:
     for part in present[1:]:
         present[0].add_(part)
     return present[0] if present else None
+
+
+def empty_gradient(weight: Tensor) -> Tensor:
+    return torch.empty_like(weight, dtype=weight.grad_dtype)

@@ -20,7 +20,7 @@ from stagewire.pipeline.backward import WeightPass, weights_ahead
 from stagewire.pipeline.collective import Collectives, Peers
 from stagewire.pipeline.errors import PipelineError
 from stagewire.pipeline.group import Group
-from stagewire.pipeline.parts import Parts, add_up
+from stagewire.pipeline.parts import Parts, add_up, empty_gradient
 
 _BUCKET_BYTES = 8 << 20
 _NONE, _SPARSE, _DENSE = range(3)
@@ -156,7 +156,7 @@ def _sum(weights: list[Tensor], gradients: list[Tensor | None], peers: Peers) ->
         if kind == _DENSE:
             gradient, weight = gradients[index], weights[index]
             if gradient is None:
-                gradient = torch.zeros_like(weight, dtype=weight.grad_dtype or weight.dtype)
+                gradient = empty_gradient(weight).zero_()
             gradients[index] = gradient = gradient.to_dense()
             dense.setdefault(gradient.dtype, []).append(gradient)
     for tensors in dense.values():

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from stagewire.pipeline.errors import PipelineError
 from stagewire.pipeline.group import Group
-from stagewire.pipeline.parts import Parts, add_up
+from stagewire.pipeline.parts import Parts, add_up, empty_gradient
 
 _PIECE_BYTES = 1 << 20
 # How many pieces are on their way while one is added, to cover the link's delay.
@@ -46,11 +46,7 @@ def sum_tied(tied: Sequence[Parts], group: Group) -> None:
         if any(part is _LARGE for part in offered.values()):
             weight.tensor.grad = _sum_in_pieces(weight.tensor, mine, offers, group)
         else:
-            every = offered | mine
-            device = weight.tensor.device
-            weight.tensor.grad = add_up(
-                every[chunk].to(device) for chunk in weight.chunks if every[chunk] is not None
-            )
+            weight.tensor.grad = _sum_at_once(weight.tensor, mine, offered)
 
 
 def _exchange_offers(
@@ -78,10 +74,22 @@ def _offer(part: Tensor | None) -> Any:
     return _LARGE if part.layout is torch.strided and part.nbytes > _PIECE_BYTES else part.cpu()
 
 
+def _sum_at_once(weight: Tensor, mine: _Offer, offered: _Offer) -> Tensor | None:
+    every = sorted((offered | mine).items())
+    total = add_up(part.to(weight.device) for _, part in every if part is not None)
+    if total is None or total.layout is not torch.strided:
+        return total
+    # Fused optimizers count on a gradient having its weight's strides, which a message may lose.
+    local = (part for part in mine.values() if part is not None and part.layout is torch.strided)
+    if (result := next(local, None)) is None:
+        result = empty_gradient(weight)
+    return result.copy_(total)
+
+
 def _sum_in_pieces(weight: Tensor, mine: _Offer, offers: dict[int, _Offer], group: Group) -> Tensor:
     """Sparse parts are made dense first, here as in `add_up`."""
     local = {chunk: part.to_dense() for chunk, part in sorted(mine.items()) if part is not None}
-    total = next(iter(local.values())) if local else torch.empty_like(weight)
+    total = next(iter(local.values())) if local else empty_gradient(weight)
     peers = [stage for stage in offers if stage != group.stage]
     senders = [stage for stage in peers if any(part is not None for part in offers[stage].values())]
     rows = max(1, _PIECE_BYTES * len(total) // total.nbytes)
