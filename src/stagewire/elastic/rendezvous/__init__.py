@@ -26,8 +26,9 @@ from stagewire.elastic.rendezvous.events import (
     Status,
     Waiting,
 )
-from stagewire.elastic.rendezvous.session import Session, read_status
+from stagewire.elastic.rendezvous.session import Session
 from stagewire.elastic.rendezvous.settings import DEFAULT_PORT, Settings, parse_settings
+from stagewire.elastic.rendezvous.status import read_status
 
 __all__ = [
     "DEFAULT_PORT",

@@ -1,9 +1,54 @@
-"""An agent's place in the rendezvous: the driver that gives the protocol a clock and a back end."""
+"""An agent's place in the rendezvous: the driver that gives the protocol a clock and a back end.
 
+One thread owns the `Node`. Commands and replies reach it through one queue, and it never waits on
+the network, so a lease runs out on time whatever the back end does.
+"""
+
+import itertools
+import math
+import os
+import signal
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from dataclasses import replace
+from queue import Empty, SimpleQueue
 from typing import Self
 
-from stagewire.elastic.rendezvous.events import Event, Failure, Member, Status
+from stagewire.elastic.rendezvous import backends
+from stagewire.elastic.rendezvous.codec import Codec, bounded, check_size
+from stagewire.elastic.rendezvous.events import (
+    Event,
+    Failure,
+    Formed,
+    Lost,
+    Member,
+    RendezvousError,
+    Status,
+)
+from stagewire.elastic.rendezvous.memory import LocalStore, Table
+from stagewire.elastic.rendezvous.node import Node
+from stagewire.elastic.rendezvous.records import Board
 from stagewire.elastic.rendezvous.settings import Settings
+from stagewire.elastic.rendezvous.status import describe
+from stagewire.elastic.rendezvous.store import (
+    Change,
+    Conflict,
+    Done,
+    Failed,
+    Item,
+    Put,
+    Reply,
+    Request,
+    Snapshot,
+    Store,
+)
+from stagewire.errors import StagewireError
+from stagewire.secret import load_secret
+
+#: Seconds that closing waits for a store that does not answer.
+_FAREWELL = 2.0
 
 
 class Session:
@@ -15,15 +60,44 @@ class Session:
     """
 
     def __init__(self, settings: Settings) -> None:
-        raise NotImplementedError
+        self._settings = settings
+        self._inbox: SimpleQueue[Reply | Callable[[], object]] = SimpleQueue()
+        self._events: deque[Event] = deque()
+        self._board: Board | None = None
+        self._closed = False
+        # Only the driver's thread touches these three.
+        self._node: Node | None = None
+        self._unsealed: dict[Request, Request] = {}
+        self._deadline = math.inf
+
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+        try:
+            self._store: Store
+            if settings.backend == "local":
+                secret = b""
+                self._store = LocalStore(Table(itertools.count()), self._inbox.put)
+            else:
+                secret = load_secret()
+                backend = backends.load(settings.backend)
+                self._store = backend.connect(settings, secret, self._inbox.put)
+            self._codec = Codec(secret, settings.run_id)
+            self._bell = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
+            self._thread = threading.Thread(target=self._drive, name="rendezvous", daemon=True)
+            self._thread.start()
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
     def fileno(self) -> int:
         """Readable while `events` has something."""
-        raise NotImplementedError
+        return self._bell
 
     def events(self) -> list[Event]:
         """What has happened since the last call, in order."""
-        raise NotImplementedError
+        try:
+            count = os.eventfd_read(self._bell)
+        except BlockingIOError:
+            return []
+        return [self._events.popleft() for _ in range(count)]
 
     def join(self, member: Member) -> None:
         """Asks for a place in the next group, and promises that no worker is left on this node.
@@ -32,6 +106,7 @@ class Session:
         `Regroup` or a failure of this node's own. `Formed`, `Ended` or `Lost` answers it; whether
         a failure restarts the job is decided for all nodes, not by the caller.
         """
+        self._inbox.put(lambda: self._join(member))
 
     def report_failure(self, failure: Failure) -> None:
         """Stops the generation on every node. Call it at once, before stopping the other workers.
@@ -39,24 +114,38 @@ class Session:
         Until `join`, a further call replaces the report. A worker that failed on its own after a
         `Regroup` is worth reporting too: it may be the origin, and it is never counted twice.
         """
+        self._inbox.put(lambda: self._node and self._node.report_failure(bounded(failure)))
 
     def finish(self) -> None:
-        """All workers here have succeeded. `Ended` follows when all have, or else `Regroup`."""
+        """All workers here have succeeded. `Ended` follows when all have, or else `Regroup`.
+
+        Workers that exit with 0 because they were asked to stop have not succeeded.
+        """
+        self._inbox.put(lambda: self._node and self._node.finish())
 
     def leave(self) -> None:
         """Announces that this node is going. Call it before stopping the workers.
 
         The others stop too, count no failure, and regroup after `close`.
         """
+        self._inbox.put(lambda: self._node and self._node.leave())
 
     def status(self) -> Status | None:
         """The job as this node last saw it, with no I/O, and with `waiting` left empty."""
+        board = self._board
+        return board and describe(self._settings.run_id, board, {})
 
     def close(self) -> None:
         """Gives up this node's place. Call it when no worker is left.
 
         If this agent hosts the service, it waits up to `close_timeout` for the others to stop.
         """
+        if not self._closed:
+            self._closed = True
+            self._inbox.put(self._close)
+            self._thread.join()
+            os.close(self._bell)
+            self._store.close()
 
     def __enter__(self) -> Self:
         return self
@@ -64,10 +153,87 @@ class Session:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _join(self, member: Member) -> None:
+        check_size(replace(member, address=member.address or "x" * 39))
+        if self._node:
+            self._node.join(member, time.monotonic())
+        else:
+            self._node = Node(os.urandom(8).hex(), self._settings, member, time.monotonic())
 
-def read_status(settings: Settings, timeout: float = 10.0) -> list[Status]:
-    """The job `settings.run_id`, or every job at the back end if that is empty. Joins nothing.
+    def _close(self) -> None:
+        self._deadline = time.monotonic() + (_FAREWELL if self._node else 0)
+        if self._node:
+            self._node.close()
 
-    Raises `RendezvousError` if the back end does not answer, or `AuthenticationError`.
-    """
-    raise NotImplementedError
+    def _drive(self) -> None:
+        try:
+            while time.monotonic() < self._deadline and not (self._node and self._node.closed):
+                self._take_in()
+                if self._node:
+                    requests, events = self._node.advance(time.monotonic())
+                    self._board = self._node.view.board
+                    for request in requests:
+                        self._store.send(self._seal(request))
+                    for event in events:
+                        self._tell(self._localize(event) if isinstance(event, Formed) else event)
+        except StagewireError as error:
+            self._tell(Lost(error))
+        except Exception as error:  # With no heartbeats, the agent must not go on.
+            self._tell(Lost(RendezvousError(f"the rendezvous broke down: {error!r}")))
+            raise
+
+    def _take_in(self) -> None:
+        """Waits for the first thing to do, and takes what else has come, to decide once on all."""
+        due = min(self._node.due if self._node else math.inf, self._deadline)
+        try:
+            first = self._inbox.get(timeout=min(max(due - time.monotonic(), 0), 3600))
+        except Empty:
+            return
+        for item in [first, *(self._inbox.get() for _ in range(self._inbox.qsize()))]:
+            if callable(item):
+                item()
+            elif self._node:
+                self._node.receive(self._open(item), time.monotonic())
+
+    def _tell(self, event: Event) -> None:
+        self._events.append(event)
+        os.eventfd_write(self._bell, 1)
+
+    def _seal(self, request: Request) -> Request:
+        if not isinstance(request, Put):
+            return request
+        record = request.value
+        if not isinstance(record, Board) and not record.member.address:
+            record = replace(record, member=replace(record.member, address=self._store.route[0]))
+        sealed = replace(request, value=self._codec.seal(request.key, record))
+        self._unsealed[sealed] = request
+        return sealed
+
+    def _open(self, reply: Reply) -> Reply:
+        def opened(key: str, item: Item) -> Item:
+            return Item(self._codec.open(key, item.value), item.revision)
+
+        match reply:
+            case Snapshot(request, items):
+                return Snapshot(request, {key: opened(key, item) for key, item in items.items()})
+            case Change(request, key, Item() as item):
+                return Change(request, key, opened(key, item))
+            case Done(Put() as put) | Conflict(Put() as put) | Failed(Put() as put):
+                return replace(reply, request=self._unsealed.pop(put))
+            case Done(request, revision, value) if revision:
+                return Done(request, revision, self._codec.open(request.key, value))
+        return reply
+
+    def _localize(self, formed: Formed) -> Formed:
+        """A node that reaches the back end over loopback is on the back end's machine."""
+        if _is_loopback(server := self._store.route[1]):
+            return formed
+        members = (
+            replace(member, address=server) if _is_loopback(member.address) else member
+            for member in formed.members
+        )
+        return replace(formed, members=tuple(members))
+
+
+def _is_loopback(address: str) -> bool:
+    return address == "::1" or address.startswith("127.")

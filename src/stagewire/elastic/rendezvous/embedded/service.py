@@ -1,0 +1,276 @@
+"""Serves jobs' tables to those who hold the secret. It stores and relays; the nodes decide.
+
+All state belongs to one event loop on one thread, so a client costs no thread of its own.
+"""
+
+import asyncio
+import errno
+import hmac
+import itertools
+import os
+import socket
+import threading
+from collections import Counter
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import ExitStack, suppress
+from urllib.parse import unquote
+
+import grpc
+
+from stagewire.elastic.rendezvous import store
+from stagewire.elastic.rendezvous.embedded import wire_pb2 as wire
+from stagewire.elastic.rendezvous.embedded.proof import HANDSHAKE, METHOD, NONCE, SERVICE, prove
+from stagewire.elastic.rendezvous.events import RendezvousError
+from stagewire.elastic.rendezvous.memory import Table
+from stagewire.elastic.rendezvous.records import BOARD
+from stagewire.elastic.rendezvous.settings import Endpoint
+
+_OPTIONS = [
+    ("grpc.so_reuseport", 0),  # Or two services would share the port, and split the job.
+    ("grpc.max_receive_message_length", 2 << 20),
+    ("grpc.http2.max_ping_strikes", 0),
+    # Streams are accepted one by one, and gRPC turns away a backlog of over 1,000 by default.
+    ("grpc.server.max_pending_requests", 10_000),
+    ("grpc.server.max_pending_requests_hard_limit", 10_000),
+]
+#: A stream that ends sooner than this after its last message was closed by the client's machine.
+#: A later end may be gRPC's own TCP timeout of 20 s, of which the client knows nothing.
+_PROMPT = 10.0
+#: Seconds for which a job with no clients is kept.
+_MEMORY = 3600.0
+#: Replies that may wait for one client. Beyond that its watch is dropped, which it will notice.
+_BACKLOG = 20_000
+
+_Stream = grpc.aio.ServicerContext
+
+
+class PortTakenError(RendezvousError):
+    def __init__(self, port: int, *, by_service: bool) -> None:
+        holder = "another rendezvous" if by_service else "another program"
+        super().__init__(f"port {port} is in use by {holder}; choose another for the rendezvous")
+        self.by_service = by_service
+
+
+class Service:
+    """Listens once made. An empty host means every address, and port 0 a free port."""
+
+    def __init__(
+        self,
+        endpoint: Endpoint,
+        secret: bytes,
+        *,
+        only_job: str | None = None,
+        on_stranger: Callable[[str], None] = lambda who: None,
+    ) -> None:
+        self._secret = secret
+        self._only_job = only_job
+        self._on_stranger = on_stranger
+        # A restarted service must not repeat a revision.
+        self._revisions = itertools.count(int.from_bytes(os.urandom(7)))
+        self._tables: dict[str, Table] = {}
+        self._attendance: Counter[str] = Counter()
+        self._forgetting: dict[str, asyncio.TimerHandle] = {}
+        self._clients: set[_Client] = set()
+        self._closing = False
+        self._patience: Future[float] = Future()
+        started: Future[int] = Future()
+        with ExitStack() as stack:
+            if endpoint.port:
+                stack.enter_context(_claim(endpoint))
+            self._thread = threading.Thread(
+                target=lambda: asyncio.run(self._serve(endpoint, started)), daemon=True
+            )
+            self._thread.start()
+            self.port = started.result()
+            self._held = stack.pop_all()
+
+    def close(self, patience: float = 0.0) -> None:
+        """With `patience`, tells the clients and waits so many seconds for them to go.
+
+        Without, they see only a broken connection, and wait for the service to come back.
+        """
+        self._patience.set_result(patience)
+        self._thread.join()
+        self._held.close()
+
+    async def _serve(self, endpoint: Endpoint, started: Future[int]) -> None:
+        self._emptied = asyncio.Event()
+        server = grpc.aio.server(options=_OPTIONS)
+        attend = grpc.stream_stream_rpc_method_handler(
+            self._attend, wire.Request.FromString, wire.Reply.SerializeToString
+        )
+        handler = grpc.method_handlers_generic_handler(SERVICE, {METHOD: attend})
+        server.add_generic_rpc_handlers([handler])
+        try:
+            port = server.add_insecure_port(str(Endpoint(endpoint.host or "::", endpoint.port)))
+            await server.start()
+        except RuntimeError:
+            started.set_exception(RendezvousError(f"cannot listen on {endpoint}"))
+            return
+        started.set_result(port)
+        if patience := await asyncio.wrap_future(self._patience):
+            self._closing = True
+            for client in self._clients:
+                client.post(store.Closing())
+            with suppress(TimeoutError):
+                async with asyncio.timeout(patience):
+                    while self._clients:
+                        self._emptied.clear()
+                        await self._emptied.wait()
+        await server.stop(None)
+
+    async def _attend(self, _: object, stream: _Stream) -> None:
+        try:
+            async with asyncio.timeout(HANDSHAKE):
+                hello = await self._admit(stream)
+        except TimeoutError:
+            return
+        if hello is None:
+            return
+        if hello.observer:
+            items = [
+                wire.Item(job=job, key=key, value=item.value)
+                for job, table in self._tables.items()
+                for key, item in table.items.items()
+                if hello.job in ("", job)
+            ]
+            await stream.write(wire.Reply(snapshot=wire.Snapshot(items=items)))
+            return
+        client = _Client(self._tables.setdefault(hello.job, Table(self._revisions)), hello.linger)
+        self._clients.add(client)
+        self._attendance[hello.job] += 1
+        if timer := self._forgetting.pop(hello.job, None):
+            timer.cancel()
+        try:
+            await client.attend(stream)
+        finally:
+            self._clients.remove(client)
+            self._emptied.set()
+            self._attendance[hello.job] -= 1
+            if not self._attendance[hello.job]:
+                later = asyncio.get_running_loop().call_later
+                self._forgetting[hello.job] = later(_MEMORY, self._forget, hello.job)
+
+    def _forget(self, job: str) -> None:
+        del self._tables[job], self._attendance[job], self._forgetting[job]
+
+    async def _admit(self, stream: _Stream) -> wire.Hello | None:
+        if not isinstance(first := await stream.read(), wire.Request):
+            return None
+        hello, challenge = first.hello, os.urandom(NONCE)
+        await stream.write(wire.Reply(challenge=challenge))
+        if not isinstance(second := await stream.read(), wire.Request):
+            return None
+        served = self._only_job in (None, hello.job)
+        if not hmac.compare_digest(second.proof, prove(self._secret, "client", hello, challenge)):
+            if served and not hello.observer:
+                address = unquote(stream.peer()).partition(":")[2].rpartition(":")[0]
+                self._report_stranger(hello.job, f"a node at {address}")
+            await stream.abort(grpc.StatusCode.UNAUTHENTICATED, "a different secret")
+        if self._closing and not hello.observer:
+            await stream.abort(grpc.StatusCode.UNAVAILABLE, "it is shutting down")
+        if not served and not hello.observer:
+            await stream.abort(
+                grpc.StatusCode.FAILED_PRECONDITION,
+                f"it lives in an agent of job {self._only_job!r}, not {hello.job!r}; give all "
+                "nodes one --rdzv-id, or each job its own port, or use `stagewire rendezvous`",
+            )
+        await stream.write(wire.Reply(proof=prove(self._secret, "server", hello, challenge)))
+        return hello
+
+    def _report_stranger(self, job: str, who: str) -> None:
+        self._on_stranger(who)
+        if self._only_job is None and job in self._tables:
+            for post in self._tables[job].watchers(""):
+                post(store.Stranger(who))
+
+
+class _Client:
+    def __init__(self, table: Table, linger: float) -> None:
+        self._table = table
+        self._linger = linger
+        self._outbox: asyncio.Queue[wire.Reply] = asyncio.Queue()
+        self._serial = 0
+        #: The key and revision of the client's entry.
+        self._entry: tuple[str, str] | None = None
+
+    async def attend(self, stream: _Stream) -> None:
+        loop = asyncio.get_running_loop()
+        writer, heard = loop.create_task(self._write(stream)), loop.time()
+        try:
+            while isinstance(message := await stream.read(), wire.Request):
+                heard = loop.time()
+                self._table.serve(self._decode(message), self.post)
+        finally:
+            writer.cancel()
+            self._table.forget(self.post)
+            if self._entry and loop.time() - heard < _PROMPT:
+                loop.call_later(self._linger, self._table.expire, *self._entry)
+
+    async def _write(self, stream: _Stream) -> None:
+        with suppress(grpc.aio.BaseError):  # The stream has ended, as the reader sees too.
+            while True:
+                await stream.write(await self._outbox.get())
+
+    def _decode(self, message: wire.Request) -> store.Request:
+        kind = message.WhichOneof("kind")
+        operation: wire.Operation = getattr(message, kind or "get")
+        self._serial, item = operation.serial, operation.item
+        match kind:
+            case "put":
+                return store.Put(item.key, item.revision, item.value)
+            case "delete":
+                return store.Delete(item.key, item.revision)
+            case "watch":
+                return store.Watch(item.key, operation.serial)
+        return store.Get(item.key)
+
+    def post(self, reply: store.Reply) -> None:
+        match reply:
+            case store.Done(request, revision, value):
+                if isinstance(request, store.Put) and request.key != BOARD:
+                    self._entry = request.key, revision
+                done = wire.Item(revision=revision, value=value)
+                message = wire.Reply(serial=self._serial, done=done)
+            case store.Conflict():
+                message = wire.Reply(serial=self._serial, conflict=wire.Nothing())
+            case store.Snapshot(watch, items):
+                snapshot = wire.Snapshot(items=[_item(key, item) for key, item in items.items()])
+                message = wire.Reply(serial=watch.serial, snapshot=snapshot)
+            case store.Change(watch, key, item):
+                message = wire.Reply(serial=watch.serial, change=_item(key, item))
+            case store.Stranger(who):
+                message = wire.Reply(stranger=who)
+            case _:
+                message = wire.Reply(closing=wire.Nothing())
+        self._outbox.put_nowait(message)
+        if self._outbox.qsize() > _BACKLOG:
+            self._table.forget(self.post)
+
+
+def _item(key: str, item: store.Item | None) -> wire.Item:
+    value, revision = item or (b"", "")
+    return wire.Item(key=key, revision=revision, value=value)
+
+
+def _claim(endpoint: Endpoint) -> socket.socket:
+    """Settles which of a machine's agents gets the port, since gRPC logs a failure to bind."""
+    with ExitStack() as stack:
+        claim = stack.enter_context(socket.socket(socket.AF_UNIX))
+        try:
+            claim.bind(f"\0stagewire-rendezvous-{endpoint}")
+        except OSError:
+            raise PortTakenError(endpoint.port, by_service=True) from None
+        try:
+            with socket.socket(
+                socket.AF_INET6 if ":" in endpoint.host else socket.AF_INET
+            ) as trial:
+                trial.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, True)
+                trial.bind(endpoint)
+        except OSError as error:
+            if error.errno == errno.EADDRINUSE:
+                raise PortTakenError(endpoint.port, by_service=False) from None
+            raise RendezvousError(f"cannot listen on {endpoint}: {error.strerror}") from None
+        stack.pop_all()
+    return claim

@@ -1,0 +1,308 @@
+"""One node's side of the protocol, without I/O.
+
+The agent's commands and the store's replies go in; `advance` then returns requests for the store
+and events for the agent, and sets `due`. Times are seconds on this node's own monotonic clock.
+
+A node runs workers only in a seat that bears its current ticket, and only while its lease holds.
+"""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+from stagewire.elastic.rendezvous import store
+from stagewire.elastic.rendezvous.events import (
+    Cause,
+    Ended,
+    Event,
+    Failure,
+    Formed,
+    Lost,
+    Member,
+    Notice,
+    Regroup,
+    RendezvousError,
+    Waiting,
+)
+from stagewire.elastic.rendezvous.leadership import Leadership
+from stagewire.elastic.rendezvous.lease import Lease
+from stagewire.elastic.rendezvous.records import Board, Entry, Phase, Terms
+from stagewire.elastic.rendezvous.settings import Settings
+from stagewire.elastic.rendezvous.store import Reply, Request
+from stagewire.elastic.rendezvous.view import View
+from stagewire.errors import AuthenticationError, SettingError, StagewireError
+from stagewire.secret import REMEDY
+
+#: Seconds of waiting that pass without a word.
+_QUIET = 2.0
+_PAUSES = 0.02, 0.5
+
+
+class Node:
+    """Comes into being with its first `join`."""
+
+    def __init__(self, name: str, settings: Settings, member: Member, now: float) -> None:
+        self.name = name
+        self._settings = settings
+        interval, fixed = settings.keep_alive_interval, settings.node_rank is not None
+        terms = Terms(settings.min_nodes, settings.max_nodes, settings.max_restarts, fixed)
+        # The last interval of patience is for killing the workers, and for clocks' rates to differ.
+        self._entry = Entry(member, terms, settings.lease + interval, settings.node_rank)
+        self._lease = Lease(name, interval, settings.lease)
+        self.view = View(self._entry.patience)
+        self._leadership = Leadership(name, terms, settings, self.view)
+        self._events: list[Event] = []
+        #: When `advance` must be called again at the latest.
+        self.due = now
+        #: `Ended` or `Lost` was sent.
+        self._over = False
+        self._closing = False
+        #: From `Formed` until `join`.
+        self._seated = False
+        self._stopping = False
+        self._waiting_since = self._hopeless_since = now
+        self._remark = ""
+        #: The board's revision when this node came. That board may be left from an earlier run.
+        self._first_revision: str | None = None
+        self._answered_at: float | None = None
+        self._trouble: StagewireError | None = None
+        self._stranger = ""
+        self._pause = 0.0
+        self._paused_until = -math.inf
+        #: An entry's revision that a watch of all keys has yet to show, and the time to give up.
+        self._echo: tuple[str, float] | None = None
+        self.join(member, now)
+
+    def join(self, member: Member, now: float) -> None:
+        self._seated = self._stopping = False
+        self._waiting_since = self._hopeless_since = now
+        self._remark = ""
+        self._declare(member=member, ticket=self._entry.ticket + 1)
+
+    def report_failure(self, failure: Failure) -> None:
+        if self._seated:
+            self._declare(report=failure)
+
+    def finish(self) -> None:
+        if self._seated and not self._entry.lapsed:
+            self._declare(finished=True)
+
+    def leave(self) -> None:
+        self._declare(leaving=True)
+
+    def close(self) -> None:
+        self._over = self._closing = True
+        self._trouble = None
+
+    @property
+    def closed(self) -> bool:
+        """Nothing is left to do, or the store does not answer and the entry is left to expire."""
+        board = self.view.board
+        leading = self._leadership.request or (board and board.leader == self.name)
+        held = self._lease.request or self._lease.revision != ""
+        return self._closing and (self._trouble is not None or not (held or leading))
+
+    def receive(self, reply: Reply, now: float) -> None:
+        self._fence(now)  # Before a late answer can renew a lease that has had a gap.
+        match reply:
+            case store.Snapshot(self.view.watch, items):
+                self.view.load(items, now)
+                self._echo = None
+                if self._first_revision is None:
+                    self._first_revision = self.view.revision
+            case store.Change(self.view.watch, key, item):
+                self.view.update(key, item, now)
+                if key == self.name:
+                    self._echo = None
+            case store.Done() | store.Conflict() | store.Failed():
+                self._answered(reply, now)
+            case store.Hangup(within):
+                self._lease.until = min(self._lease.until, now + within)
+                self._lease.hurry()
+            case store.Closing():
+                if board := self.view.board:
+                    self._follow(board, now)
+                cause = "whoever hosts it has stopped"
+                self._lose(RendezvousError(f"{self._settings.place} is shutting down: {cause}"))
+            case store.Stranger(who):
+                self._stranger = who
+
+    def advance(self, now: float) -> tuple[list[Request], list[Event]]:
+        self._fence(now)
+        if not self._over:
+            self._meet_stranger(now)
+            if board := self.view.board:
+                self._follow(board, now)
+            elif self._seated:
+                self._regroup(Cause.DEPARTURE, "the rendezvous was restarted")
+        dues = [self._keep_time(now) if not self._over else math.inf]
+        if self._seated and now < self._lease.until:
+            dues.append(self._lease.until)
+        requests = [] if now < self._paused_until else self._requests(now, dues)
+        self.due = min(due for due in [*dues, self._paused_until, math.inf] if due > now)
+        events, self._events = self._events, []
+        return [request for request in requests if request], events
+
+    def _requests(self, now: float, dues: list[float]) -> list[Request | None]:
+        lease, leadership, view = self._lease, self._leadership, self.view
+        if self._closing:
+            watch = None if view.watch else view.follow(leadership.scope(now))
+            return [watch, lease.release() or (None if lease.request else leadership.resign())]
+        if self._over and view.board and view.board.ended:
+            return []
+        if self._echo and view.whole and now >= self._echo[1]:
+            view.distrust()
+        requests: list[Request | None] = [view.follow(leadership.scope(now))]
+        # Whoever is already there must be in the first snapshot, or a stranger would go unseen.
+        if view.current or self._answered_at is not None:
+            requests.append(lease.renew(now, lambda: self._next_entry(now)))
+        requests.append(leadership.act(now))
+        if not view.watch:
+            requests.append(view.follow(leadership.scope(now)))
+        dues += lease.due, leadership.due, self._echo[1] if self._echo else math.inf
+        return requests
+
+    def _next_entry(self, now: float) -> Entry:
+        if not self._seated and now >= self._lease.until:
+            # A group may have been formed with this ticket, and then another without it.
+            self._declare(ticket=self._entry.ticket + 1)
+        return replace(self._entry, seen=self.view.revision)
+
+    def _answered(self, reply: store.Done | store.Conflict | store.Failed, now: float) -> None:
+        if reply.request is self._lease.request:
+            self._lease.answered(reply)
+            if isinstance(reply, store.Done) and isinstance(reply.request, store.Put):
+                self._answered_at, self._trouble, self._pause = now, None, 0.0
+                shown = self.view.items.get(self.name)
+                if not self._echo and not (shown and shown.revision == reply.revision):
+                    self._echo = reply.revision, now + self._settings.keep_alive_interval
+        elif reply.request is self._leadership.request:
+            self._leadership.answered(reply, now)
+        elif reply.request == self.view.watch:
+            self.view.distrust()
+        else:
+            return
+        if isinstance(reply, store.Failed):
+            self._trouble = reply.error
+            if now >= self._paused_until:
+                self._pause = min(max(2 * self._pause, _PAUSES[0]), _PAUSES[1])
+                self._paused_until = now + min(self._pause, self._settings.keep_alive_interval / 2)
+            if reply.final and not self._seated:
+                self._lose(reply.error)
+
+    def _fence(self, now: float) -> None:
+        entry = self._entry
+        if self._seated and now >= self._lease.until and not (entry.lapsed or entry.finished):
+            self._stopping = True
+            self._declare(lapsed=True)
+            reason = f"this node lost touch with {self._settings.place}"
+            within = self._settings.keep_alive_interval / 5
+            self._emit(Regroup(Cause.DEPARTURE, reason, within=within))
+
+    def _follow(self, board: Board, now: float) -> None:
+        entry, tally = self._entry, board.tally
+        rank = board.ranks.get(self.name)
+        live = self.view.revision != self._first_revision
+        if self._seated and entry.run != board.run:
+            self._regroup(Cause.DEPARTURE, "the rendezvous was restarted")
+        elif entry.run != board.run and (live or rank is not None):
+            self._entry = entry = replace(entry, run=board.run)
+            if rank is None and board.seats:
+                self._lease.hurry()  # A spare's entry may be all that is left of the run.
+
+        if reason := board.refused.get(self.name):
+            self._lose(SettingError(reason))
+        elif board.ended and board.run == entry.run:
+            if tally.generation < 0:
+                self._lose(AuthenticationError(board.reason))
+            failures = board.failures(tally.generation)
+            self._emit(
+                Ended(board.phase is Phase.SUCCEEDED, board.reason, tally.restarts, failures)
+            )
+        elif self._seated:
+            if board.phase is not Phase.RUNNING or tally != entry.tally:
+                failures = board.failures(entry.tally.generation)
+                self._regroup(board.cause or Cause.DEPARTURE, board.reason, failures)
+        elif rank is not None and board.seats[rank].ticket == entry.ticket:
+            if board.phase is Phase.STOPPING:  # It was over before this node heard of it.
+                self._declare(ticket=entry.ticket + 1)
+            elif board.phase is Phase.RUNNING and now < self._lease.until and not entry.leaving:
+                self._take_seat(board, rank)
+
+    def _take_seat(self, board: Board, rank: int) -> None:
+        tally, entry = board.tally, self._entry
+        self._seated = True
+        self._entry = replace(
+            entry, seated=entry.ticket, tally=tally, rank=rank, lapsed=False, finished=False,
+            report=None,
+        )  # fmt: skip
+        previous = board.cause, board.reason, board.failures(tally.generation - 1)
+        counts = tally.restarts, tally.resizes
+        self._emit(Formed(tally.generation, board.members, rank, *counts, *previous))
+
+    def _meet_stranger(self, now: float) -> None:
+        view = self.view
+        if view.stranger:
+            view.stranger, self._stranger = False, self._stranger or "another node"
+            self._lease.hurry()  # It learns in the same way that this node is alive.
+        if not self._stranger or now >= self._lease.until or not view.current:
+            return
+        text = (
+            f"{self._stranger} has a different secret for job {self._settings.run_id!r}; {REMEDY}"
+        )
+        if view.foreign_board:
+            self._lose(AuthenticationError(text))
+        elif self._leadership.leading and not (view.board and view.board.seats):
+            self._leadership.veto = text
+        else:
+            self._emit(Notice(text))
+        self._stranger = ""
+
+    def _keep_time(self, now: float) -> float:
+        """Gives up when that is due, and returns when to think of it next."""
+        settings, board = self._settings, self.view.board
+        why = f": {self._trouble}" if self._trouble else ""
+        due = math.inf
+        if self._answered_at is not None:
+            # Never before the lease has run out, which is what makes the workers stop in time.
+            due = max(self._answered_at + settings.read_timeout, self._lease.until)
+            if now >= due:
+                silence = f"has not answered for {now - self._answered_at:.1f} s"
+                self._lose(RendezvousError(f"{settings.place} {silence}{why}"))
+        if self._seated:
+            return due
+        if now >= self._lease.until:
+            remark = f"{settings.place} does not answer{why}"
+        elif board and not board.ended:
+            remark = board.remark
+            if board.phase is not Phase.GATHERING:
+                self._hopeless_since = now
+        else:
+            remark = f"nodes of an earlier job with the id {settings.run_id!r} are still there"
+        if now >= self._hopeless_since + settings.join_timeout:
+            self._lose(RendezvousError(f"no group after {settings.join_timeout:g} s: {remark}"))
+        if now < self._waiting_since + _QUIET:
+            due = min(due, self._waiting_since + _QUIET)
+        elif remark and remark != self._remark:
+            self._remark = remark
+            self._emit(Waiting(remark))
+        return min(due, self._hopeless_since + settings.join_timeout)
+
+    def _declare(self, **changes: Any) -> None:
+        self._entry = replace(self._entry, **changes)
+        self._lease.hurry()
+
+    def _regroup(self, cause: Cause, reason: str, failures: tuple[Failure, ...] = ()) -> None:
+        if not self._stopping and not self._entry.leaving:
+            self._stopping = True
+            self._emit(Regroup(cause, reason, failures))
+
+    def _lose(self, error: StagewireError) -> None:
+        if not self._over and not self._entry.leaving:
+            self._emit(Lost(error))
+            self.leave()
+
+    def _emit(self, event: Event) -> None:
+        if not self._over:
+            self._events.append(event)
+            self._over = isinstance(event, Ended | Lost)
