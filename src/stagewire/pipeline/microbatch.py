@@ -1,12 +1,13 @@
 """Cuts a batch into micro-batches, and joins their outputs into the whole batch's output.
 
 Dimension 0 of every tensor counts samples. Whatever else a batch holds, 0-d tensors included, is
-given to every micro-batch. `Pipeline` uses `Batch` and `join`, which look inside structures; `Pipe`
-uses `scatter` and `gather`, which keep PyTorch's rules and look only at the top level.
+given to every micro-batch. `Pipeline` uses `Batch`, which looks inside structures; `Pipe` uses
+`scatter` and `gather`, which keep PyTorch's rules and look only at the top level.
 """
 
 import zlib
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
+from itertools import compress
 from math import gcd
 from typing import Any, NamedTuple
 
@@ -15,7 +16,7 @@ import torch
 from torch import Tensor
 
 from stagewire.pipeline.errors import PipelineError
-from stagewire.pipeline.nested import Skeleton, put_together, take_apart
+from stagewire.pipeline.nested import put_together, take_apart
 
 _FINGERPRINT_ELEMENTS = 4096
 
@@ -32,23 +33,35 @@ class NoChunk:
 
 
 class Call(NamedTuple):
-    """The first layer's arguments for one micro-batch."""
+    """The model's arguments for one micro-batch."""
 
     args: tuple[Any, ...]
     keywords: dict[str, Any] | None
 
 
 class Batch:
-    """The input and the target of one call."""
+    """The arguments and the target of one call.
 
-    def __init__(self, inputs: Any, target: Any, microbatches: int) -> None:
-        self.target = target
-        skeleton, found = take_apart(inputs, refuse=(np.ndarray,), also=(NoChunk,))
-        self._inputs = skeleton, [v.tensor if isinstance(v, NoChunk) else v for v in found]
-        self._whole = {place for place, value in enumerate(found) if isinstance(value, NoChunk)}
-        self._target = take_apart(target, refuse=(np.ndarray, NoChunk))
-        lengths = [len(value) for value in found if isinstance(value, Tensor) and value.ndim]
-        target_lengths = [len(tensor) for tensor in self._target[1] if tensor.ndim]
+    `share`, which is (replica, replicas), cuts one replica's rows from a batch that all were given.
+    A replica that loads its own rows may have none, which `may_be_empty` allows.
+    """
+
+    def __init__(
+        self,
+        args: tuple[Any, ...],
+        keywords: dict[str, Any] | None,
+        target: Any,
+        microbatches: int,
+        share: tuple[int, int] = (0, 1),
+        *,
+        may_be_empty: bool = False,
+    ) -> None:
+        self.share = share
+        self._passed = Call(args, keywords)
+        inputs = args[0] if len(args) == 1 and not keywords else None
+        self._inputs = _Rows(inputs if isinstance(inputs, Tensor) else (args, keywords or None))
+        self._target = _Rows(target, refuse=(np.ndarray, NoChunk))
+        lengths, target_lengths = self._inputs.lengths(), self._target.lengths()
         if not lengths or (target is not None and not target_lengths):
             raise TypeError(
                 f"the {'target' if lengths else 'input'} holds no tensor with a batch dimension"
@@ -56,46 +69,93 @@ class Batch:
         if len({*lengths, *target_lengths}) > 1:
             raise ValueError(
                 "dimension 0 of every tensor must be the batch size, but it is "
-                f"{lengths} in the input and {target_lengths} in the target"
+                f"{lengths} in the input and {target_lengths} in the target. Wrap in NoChunk an "
+                "input that every sample shares."
             )
-        if lengths[0] == 0:
+        if lengths[0] == 0 and not may_be_empty:
             raise ValueError("the batch is empty")
-        count = min(microbatches, lengths[0])
-        size, larger = divmod(lengths[0], count)
-        self.sizes = [size + 1] * larger + [size] * (count - larger)
+        self.samples = lengths[0]
+        """How many were passed, of which only a share may be this replica's."""
+        self.has_target = target is not None
+        replica, replicas = share
+        shares = _even_parts(self.samples, replicas)
+        self._start, own = sum(shares[:replica]), shares[replica]
+        self.sizes = _even_parts(own, min(microbatches, own)) if own else []
         """Samples in each micro-batch. None is empty, and none is larger than the first."""
 
-    def inputs(self) -> Iterator[Any]:
-        skeleton, tensors = self._inputs
-        for pieces in self._cut(tensors, self._whole):
-            yield put_together(skeleton, _separate(pieces))
+    def calls(self) -> Iterator[Call]:
+        """Each micro-batch's arguments, as copies that the model may write to."""
+        for pieces in self._inputs.cut(self._start, self.sizes):
+            yield self._call(_separate(pieces))
+
+    def call_on(self, rows: Sequence[int]) -> Call:
+        """The arguments for any rows of all that was passed, in any order."""
+        return self._call(self._inputs.select(rows))
+
+    def rows(self, microbatch: int) -> range:
+        start = self._start + sum(self.sizes[:microbatch])
+        return range(start, start + self.sizes[microbatch])
 
     def targets(self) -> list[Any]:
-        skeleton, tensors = self._target
-        if not tensors:
+        """Each micro-batch's target, as views."""
+        if not self.has_target:
             return [None] * len(self.sizes)
-        return [put_together(skeleton, pieces) for pieces in self._cut(tensors)]
+        skeleton = self._target.skeleton
+        return [put_together(skeleton, p) for p in self._target.cut(self._start, self.sizes)]
 
-    def _cut(
-        self, tensors: list[Tensor], whole: Container[int] = ()
-    ) -> Iterator[tuple[Tensor, ...]]:
-        columns = [
-            tensor.split_with_sizes(self.sizes)
-            if tensor.ndim and place not in whole
-            else [tensor] * len(self.sizes)
-            for place, tensor in enumerate(tensors)
-        ]
-        return zip(*columns, strict=True)
+    def form(self) -> Hashable:
+        """What may choose a path through the model: names, flags and types, but no sizes."""
+        args, keywords = self._passed
+        named = {**dict(enumerate(args)), **(keywords or {})}
+        flags = [(k, v if isinstance(v, bool | str) else type(v)) for k, v in named.items()]
+        return frozenset(flags), tuple([(t.dtype, t.ndim) for t in self._inputs.tensors])
 
     def fingerprint(self) -> int:
         """A checksum of the structure, the shapes and an even spread of each tensor's elements."""
         checksum = 0
-        for skeleton, tensors in (self._inputs, self._target):
-            checksum = zlib.crc32(skeleton or b"", checksum)
-            for tensor in tensors:
+        for rows in (self._inputs, self._target):
+            checksum = zlib.crc32(rows.skeleton or b"", checksum)
+            for tensor in rows.tensors:
                 checksum = zlib.crc32(f"{tensor.dtype}{tensor.shape}".encode(), checksum)
                 checksum = zlib.crc32(_spread(tensor).view(torch.uint8).numpy().data, checksum)
         return checksum
+
+    def _call(self, tensors: list[Tensor]) -> Call:
+        if self._inputs.skeleton is None:
+            return Call((tensors[0],), None)
+        return Call(*put_together(self._inputs.skeleton, tensors))
+
+
+class _Rows:
+    """A value taken apart, so that copies of it can be built around some of its samples."""
+
+    def __init__(self, value: Any, refuse: tuple[type, ...] = (np.ndarray,)) -> None:
+        also = () if NoChunk in refuse else (NoChunk,)
+        self.skeleton, found = take_apart(value, refuse=refuse, also=also)
+        self.tensors: list[Tensor] = [v.tensor if isinstance(v, NoChunk) else v for v in found]
+        self._has_rows = [not isinstance(v, NoChunk) and v.ndim > 0 for v in found]
+
+    def lengths(self) -> list[int]:
+        return [tensor.shape[0] for tensor in compress(self.tensors, self._has_rows)]
+
+    def cut(self, start: int, sizes: list[int]) -> Iterator[tuple[Tensor, ...]]:
+        samples = sum(sizes)
+        columns = [
+            (t if samples == t.shape[0] else t.narrow(0, start, samples)).split_with_sizes(sizes)
+            if has_rows
+            else [t] * len(sizes)
+            for t, has_rows in zip(self.tensors, self._has_rows, strict=True)
+        ]
+        return zip(*columns, strict=True)
+
+    def select(self, rows: Sequence[int]) -> list[Tensor]:
+        pairs = zip(self.tensors, self._has_rows, strict=True)
+        return [tensor[list(rows)] if has_rows else tensor.clone() for tensor, has_rows in pairs]
+
+
+def _even_parts(total: int, count: int) -> list[int]:
+    size, larger = divmod(total, count)
+    return [size + 1] * larger + [size] * (count - larger)
 
 
 def scatter(args: tuple[Any, ...], keywords: dict[str, Any], chunks: int) -> list[Call]:
@@ -142,7 +202,7 @@ def _gather_column(column: Sequence[Any]) -> Any:
         return list(column)
     if len(tensors) < len(column):
         raise TypeError("an output of the last layer is a tensor for only some micro-batches")
-    return tensors[0] if len(tensors) == 1 else _concatenate(tensors)
+    return tensors[0] if len(tensors) == 1 else concatenate(tensors)
 
 
 def _separate(pieces: Sequence[Tensor]) -> list[Tensor]:
@@ -151,7 +211,7 @@ def _separate(pieces: Sequence[Tensor]) -> list[Tensor]:
     return [piece.clone() for piece in pieces]
 
 
-def _concatenate(column: Sequence[Tensor]) -> Tensor:
+def concatenate(column: Sequence[Tensor]) -> Tensor:
     if not column[0].ndim:
         raise PipelineError(
             "the model returned a 0-d tensor, which has no batch dimension to join micro-batches "
@@ -171,30 +231,4 @@ def _spread(tensor: Tensor) -> Tensor:
     # A stride that divides the row length would read the same few columns, perhaps all padding.
     while stride > 1 and gcd(stride, len(elements)) > 1:
         stride += 1
-    return elements[::stride].clone(memory_format=torch.contiguous_format)
-
-
-def take_apart_output(output: Any, size: int) -> tuple[Skeleton, list[Tensor]]:
-    """Take apart what the model made of `size` samples, checking that it has a row for each."""
-    skeleton, tensors = take_apart(output)
-    for tensor in tensors:
-        if tensor.ndim == 0 or len(tensor) != size:
-            raise PipelineError(
-                f"the model returned a tensor of shape {list(tensor.shape)} for a micro-batch of "
-                f"{size} samples. Outputs need the batch on dimension 0: reshape or reduce them "
-                "in loss_fn."
-            )
-    return skeleton, tensors
-
-
-def join(outputs: Sequence[Any], sizes: Sequence[int]) -> Any:
-    """What the model would have returned for all the micro-batches at once."""
-    if len(outputs) == 1:
-        return outputs[0]
-    skeletons, rows = zip(*map(take_apart_output, outputs, sizes), strict=True)
-    if len(set(skeletons)) > 1:
-        raise PipelineError(
-            "the model's outputs for two micro-batches differ in something other than their "
-            "tensors, so they cannot be joined: return per-sample values as tensors"
-        )
-    return put_together(skeletons[0], [_concatenate(column) for column in zip(*rows, strict=True)])
+    return elements[::stride].clone(memory_format=torch.contiguous_format).cpu()

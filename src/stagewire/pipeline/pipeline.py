@@ -16,9 +16,8 @@ from stagewire.pipeline.errors import PipelineError
 from stagewire.pipeline.executor import Executor
 from stagewire.pipeline.group import Group
 from stagewire.pipeline.layout import lay_out
-from stagewire.pipeline.loss import Loss, StepLoss
-from stagewire.pipeline.loss_trace import LossFunction
-from stagewire.pipeline.microbatch import Batch, join
+from stagewire.pipeline.loss import Loss, LossFunction, StepLoss
+from stagewire.pipeline.microbatch import Batch
 from stagewire.pipeline.randomness import drawing_from
 from stagewire.pipeline.schedule import one_forward_one_backward
 from stagewire.pipeline.weights import Weights

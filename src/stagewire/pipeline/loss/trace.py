@@ -12,9 +12,7 @@ Given each mean's count over the whole batch, it rescales the means as they are 
 function returns this micro-batch's share of the whole batch's loss.
 """
 
-import sys
-import traceback
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -23,35 +21,29 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
+from stagewire.pipeline.loss.protocol import LossFunction
+from stagewire.pipeline.loss.reductions import (
+    CLASS_LOSSES,
+    LOSSES,
+    count_labels,
+    flat,
+    l1_weight,
+    name_of,
+    names,
+)
 from stagewire.pipeline.nested import take_apart
 
-LossFunction = Callable[[Any, Any], Tensor]
-
-
-def _names(text: str) -> frozenset[str]:
-    return frozenset(text.split())
-
-
-_CLASS_LOSSES = frozenset({F.cross_entropy, F.nll_loss})
-_LOSSES = _CLASS_LOSSES | {
-    getattr(F, name)
-    for name in _names("""
-        binary_cross_entropy binary_cross_entropy_with_logits cosine_embedding_loss
-        hinge_embedding_loss huber_loss kl_div l1_loss margin_ranking_loss mse_loss
-        multi_margin_loss multilabel_margin_loss multilabel_soft_margin_loss poisson_nll_loss
-        smooth_l1_loss soft_margin_loss triplet_margin_loss""")
-}
-_METADATA = _names("dim get is_contiguous is_floating_point len numel size stride")
-_RESHAPES = _names("contiguous flatten reshape squeeze unsqueeze view")
-_CASTS = _names("clone contiguous double float to")
-_PER_SAMPLE = _CASTS | _names("""
+_METADATA = names("dim get is_contiguous is_floating_point len numel size stride")
+_RESHAPES = names("contiguous flatten reshape squeeze unsqueeze view")
+_CASTS = names("clone contiguous double float to")
+_PER_SAMPLE = _CASTS | names("""
     abs add and bfloat16 bool clamp clamp_max clamp_min clip cos detach div eq exp expand expand_as
     flatten full_like ge gt half int invert le log log1p log_sigmoid logical_and logical_not
     logical_or long lt masked_fill maximum minimum movedim mul ne neg one_hot ones_like or permute
     pow rdiv relu reshape reshape_as rpow rsub sigmoid sin softplus sqrt square squeeze sub tanh
     transpose truediv type_as unflatten unsqueeze view view_as where zeros_like""")
 # These keep samples apart as long as the dimension that they work along is not the first.
-_ALONG_A_DIMENSION = _names("amax amin gather log_softmax logsumexp mean softmax sum")
+_ALONG_A_DIMENSION = names("amax amin gather log_softmax logsumexp mean softmax sum")
 
 _PLAIN_SUM = -1
 
@@ -84,6 +76,8 @@ class Trace(TorchFunctionMode):
         self.recount: Callable[[Tensor], float] | None = None
         """Gives the count for another target with no need for a trace, where that is possible."""
         self._target_reshaped = {id(target)}
+        self.used: set[int] = set()
+        """The ids of the tensors that the function looked at, among them some of the output's."""
         self._totals = totals
         self._has_selected = False
         self._origins = {
@@ -112,7 +106,8 @@ class Trace(TorchFunctionMode):
         origins = self._origins_in((*args, *kwargs.values()))
         if not origins:
             return func(*args, **kwargs)
-        name = func.__name__.removeprefix("__").removesuffix("__")  # A property is named "get".
+        self.used.update([id(origin.tensor) for origin in origins])
+        name = name_of(func)
         if name in _METADATA and not isinstance(answer := func(*args, **kwargs), Tensor):
             if self._has_selected and isinstance(answer, int | tuple):
                 raise NotSeparable("it reads a size that may depend on a mask")
@@ -124,7 +119,7 @@ class Trace(TorchFunctionMode):
         terms: frozenset[int] = frozenset()
         if any(origin.terms for origin in origins):
             result, terms = self._combine(name, func, args, kwargs)
-        elif func in _LOSSES:
+        elif func in LOSSES:
             result, terms = self._torch_loss(func, args, kwargs)
         elif name in ("sum", "mean") and _dimensions(args, kwargs) is None:
             result, terms = self._reduce(name, func, args, kwargs)
@@ -141,7 +136,7 @@ class Trace(TorchFunctionMode):
         return result
 
     def _origins_in(self, values: Iterable[Any]) -> list[_Origin]:
-        return [origin for value in _flat(values) if (origin := self._origins.get(id(value)))]
+        return [origin for value in flat(values) if (origin := self._origins.get(id(value)))]
 
     def _is_per_sample(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
         if name == "getitem":
@@ -169,10 +164,10 @@ class Trace(TorchFunctionMode):
     ) -> tuple[Tensor, frozenset[int]]:
         # torch's losses hand a mode their operands by position and their options by name.
         reduction = kwargs["reduction"]
-        weight = _l1_weight() if func is F.l1_loss else kwargs.get("weight")
+        weight = l1_weight() if func is F.l1_loss else kwargs.get("weight")
         if kwargs.get("size_average") is not None or kwargs.get("reduce") is not None:
             raise NotSeparable("it uses the deprecated size_average or reduce")
-        if func in _CLASS_LOSSES and self._origins_in([weight]):
+        if func in CLASS_LOSSES and self._origins_in([weight]):
             raise NotSeparable("its class weights come from the batch")
         if weight is not None and func in (F.mse_loss, F.l1_loss, F.huber_loss):
             raise NotSeparable(f"it gives {func.__name__} a weight, which may change the divisor")
@@ -187,9 +182,9 @@ class Trace(TorchFunctionMode):
         if reduction == "sum":
             return compute("sum"), frozenset({_PLAIN_SUM})
         count: float = args[0].numel()
-        if func in _CLASS_LOSSES and not args[1].is_floating_point():
+        if func in CLASS_LOSSES and not args[1].is_floating_point():
             self._counts_depend_on(args[1])
-            counter = partial(_count_labels, kwargs["ignore_index"], weight)
+            counter = partial(count_labels, kwargs["ignore_index"], weight)
             count = counter(args[1])
             if id(args[1]) in self._target_reshaped:
                 self.recount = counter
@@ -241,27 +236,6 @@ class Trace(TorchFunctionMode):
         return share, frozenset({number})
 
 
-def _count_labels(ignored: int, weight: Tensor | None, labels: Tensor) -> float:
-    kept = labels.ne(ignored)
-    if weight is None:
-        return kept.count_nonzero().item()
-    return weight[labels[kept].long()].sum(dtype=torch.float64).item()
-
-
-def _l1_weight() -> Any:
-    """`l1_loss` leaves its weight out of what it hands to a mode, so read it from the caller."""
-    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
-    return next(f.f_locals.get("weight") for f in frames if f.f_code is F.l1_loss.__code__)
-
-
-def _flat(values: Iterable[Any]) -> Iterator[Any]:
-    for value in values:
-        if isinstance(value, tuple | list):
-            yield from _flat(value)
-        else:
-            yield value
-
-
 def _dimensions(args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any] | None:
     dim = args[1] if len(args) > 1 else kwargs.get("dim", kwargs.get("axis"))
-    return None if dim is None else list(_flat([dim]))
+    return None if dim is None else list(flat([dim]))

@@ -1,0 +1,105 @@
+"""Finds the loss in a model's output, and joins micro-batches' outputs for `evaluate`."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from stagewire.pipeline.errors import PipelineError
+from stagewire.pipeline.loss.joined import one_skeleton
+from stagewire.pipeline.loss.protocol import Collector, Gather, alone
+from stagewire.pipeline.microbatch import Batch, Call, concatenate
+from stagewire.pipeline.nested import Skeleton, put_together, take_apart
+
+
+def find_loss(output: Any) -> Tensor | None:
+    if isinstance(output, Tensor):
+        return output if _is_scalar(output) else None
+    named = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
+    if isinstance(named, Tensor):
+        return named if named.numel() == 1 else None
+    scalars = [v for v in output if _is_scalar(v)] if isinstance(output, tuple | list) else []
+    return scalars[0] if len(scalars) == 1 else None
+
+
+def require_loss(output: Any, target: Any = None) -> Tensor:
+    if (loss := find_loss(output)) is None:
+        raise no_loss()
+    return loss
+
+
+def no_loss() -> TypeError:
+    return TypeError(
+        "there is no loss to compute: pass loss_fn= to Pipeline, or call the model so that it "
+        "returns its own (a Hugging Face model needs labels=). That is a scalar: the output, "
+        'output.loss, output["loss"], or the only scalar in a tuple.'
+    )
+
+
+def _is_scalar(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.ndim == 0 and value.is_floating_point()
+
+
+class Outputs(Collector):
+    """Makes the whole batch's output. `loss` works out the loss in it, if there is one."""
+
+    def __init__(self, batch: Batch, gather: Gather, loss: Collector | None) -> None:
+        self._batch = batch
+        self._gather = gather
+        self._loss = loss
+        self._loss_place: int | None = None
+        self._pieces: list[tuple[int, Skeleton, list[Tensor]]] = []
+
+    def watching(self, microbatch: int, call: Call) -> AbstractContextManager[Any]:
+        return (self._loss or super()).watching(microbatch, call)
+
+    def forward(self, microbatch: int, output: Any) -> None:
+        skeleton, tensors = take_apart(output)
+        if self._loss is not None:
+            self._loss.forward(microbatch, output)
+            loss = find_loss(output)
+            self._loss_place = next((i for i, t in enumerate(tensors) if t is loss), None)
+        # Detaching is a use, which brings here what an earlier chunk withheld.
+        self._pieces.append(
+            (self._batch.sizes[microbatch], skeleton, [t.detach() for t in tensors])
+        )
+
+    def finish(self) -> Any:
+        loss = None if self._loss is None else self._loss.finish()
+        gather = self._gather if self._batch.share[1] > 1 else alone
+        parts = gather((self._pieces, self._loss_place))
+        pieces = [piece for part, _ in parts for piece in part]
+        if not pieces:
+            return None
+        loss_place = next(place for part, place in parts if part)
+        sizes, skeletons, rows = zip(*pieces, strict=True)
+        skeleton = one_skeleton(set(skeletons))
+        tensors = [
+            loss.reshape(column[0].shape)
+            if loss is not None and place == loss_place
+            else _join(column, sizes)
+            for place, column in enumerate(zip(*rows, strict=True))
+        ]
+        return put_together(skeleton, tensors)
+
+
+def _join(column: Sequence[Tensor], sizes: Sequence[int]) -> Tensor:
+    first = column[0]
+    if len(column) == 1:
+        return first
+    column = [tensor.to(first.device) for tensor in column]
+    if all(tensor.ndim for tensor in column):
+        each = first.shape[0] // sizes[0]
+        # A table with a row for each token, such as router logits, has several for each sample.
+        if (each == 1 or first.ndim <= 2) and [len(t) for t in column] == [each * n for n in sizes]:
+            return concatenate(column)
+    if all(tensor.ndim == 0 for tensor in column):
+        return torch.stack(column)  # Nothing says whether they add up or average.
+    if all(torch.equal(tensor, first) for tensor in column):
+        return first
+    raise PipelineError(
+        f"the model returned tensors of shapes {[list(t.shape) for t in column[:2]]} for "
+        f"micro-batches of {list(sizes[:2])} samples. Outputs need the batch on dimension 0."
+    )
