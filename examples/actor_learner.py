@@ -3,17 +3,27 @@
     stagewire run --nproc-per-node 3 examples/actor_learner.py
 
 Rank 0 learns, by REINFORCE. Each other rank hosts an `Actor`, which the learner holds by an RRef.
+With `--restart worker --max-restarts 3`, kill an actor: it comes back, and the learner carries on.
 """
 
 import os
+import threading
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from stagewire import rpc
+from stagewire.errors import PeerError, UnknownWorkerError
 
 ROUNDS, POLES, HORIZON = 30, 32, 100
+Result = TypeVar("Result")
+
+dismissed = threading.Event()
 
 
 def make_policy() -> nn.Module:
@@ -41,12 +51,44 @@ class Actor:
         return [torch.stack(column, dim=1) for column in zip(*steps, strict=True)]
 
 
-def learn(actors: list[rpc.RRef[Actor]]) -> None:
+def dismiss() -> None:
+    dismissed.set()
+
+
+def persist(call: Callable[[], Result]) -> Result:
+    """Repeats `call` until its worker is there. If that fails for good, the launcher stops us."""
+    while True:
+        try:
+            return call()
+        except (PeerError, UnknownWorkerError):
+            time.sleep(0.05)
+
+
+def hire(name: str) -> rpc.RRef[Actor]:
+    return persist(partial(rpc.rpc_sync, name, lambda: rpc.RRef(Actor())))
+
+
+def play(actors: dict[str, rpc.RRef[Actor]], weights: dict[str, Tensor]) -> list[list[Tensor]]:
+    """A game from each actor. One that has died is hired anew, and plays again."""
+    games = {name: actor.rpc_async().play(weights) for name, actor in actors.items()}
+    played = []
+    while games:
+        name, game = games.popitem()
+        try:
+            played.append(game.wait())
+        except PeerError:
+            print(f"lost {name}; waiting for its return")
+            actors[name] = hire(name)
+            games[name] = actors[name].rpc_async().play(weights)
+    return played
+
+
+def learn(names: list[str]) -> None:
+    actors = {name: hire(name) for name in names}
     policy = make_policy()
     optimizer = torch.optim.Adam(policy.parameters(), lr=0.03)
     for number in range(1, ROUNDS + 1):
-        games = [actor.rpc_async().play(policy.state_dict()) for actor in actors]
-        seen, push, up = map(torch.cat, zip(*torch.futures.wait_all(games), strict=True))
+        seen, push, up = map(torch.cat, zip(*play(actors, policy.state_dict()), strict=True))
 
         lifetime = up.sum(dim=1, keepdim=True)
         surprise = F.binary_cross_entropy_with_logits(policy(seen), push, reduction="none")
@@ -65,8 +107,12 @@ def main() -> None:
     torch.manual_seed(rank)
     rpc.init_rpc(names[rank])
     if rank == 0:
-        learn([rpc.remote(name, Actor) for name in names[1:]])
-    rpc.shutdown()  # serves calls until every worker has got here
+        learn(names[1:])
+        for name in names[1:]:
+            persist(partial(rpc.rpc_sync, name, dismiss))
+    else:
+        dismissed.wait()  # where workers may be restarted, shutdown waits for nobody
+    rpc.shutdown()
 
 
 if __name__ == "__main__":

@@ -1,113 +1,138 @@
-"""The agent: runs a job's generations on this node until one succeeds or none may follow.
+"""The agent: runs a job's generations on this node until the job is over, or this node must go.
 
-It is the thin driver around `policy`, which decides, and `keeper`, which owns the processes. It
-sleeps in one `poll` on its signals and the keeper's reports.
+It is the thin driver between `policy`, which decides, `keeper`, which owns the processes, and the
+rendezvous. It sleeps in one `poll` on all of them.
 """
 
 import os
 import select
 import shutil
 import signal
+import socket
 import tempfile
-from contextlib import ExitStack
+import time
+from collections.abc import Iterable
+from contextlib import ExitStack, closing
+from dataclasses import asdict, replace
 from functools import partial
+from typing import TYPE_CHECKING
 
-from stagewire.elastic.environment import own_environment, shared_environment
+from stagewire.elastic import effects, environment
+from stagewire.elastic.attempt import Attempt
+from stagewire.elastic.inspection import Inspection, Snapshot, snapshot_of
 from stagewire.elastic.job import Job, LaunchError
+from stagewire.elastic.journal import Journal
 from stagewire.elastic.keeper import start_keeper
-from stagewire.elastic.messages import (
-    Channel,
-    Cleared,
-    Exited,
-    Forward,
-    Message,
-    Overdue,
-    Signalled,
-    Start,
-    StartFailed,
-)
-from stagewire.elastic.policy import Attempt
+from stagewire.elastic.messages import Channel, Forward, Message, Prepare, Replace, Start
+from stagewire.elastic.options import new_log_directory
+from stagewire.elastic.policy import Outcome, Policy
 from stagewire.elastic.ports import reserve_port
-from stagewire.elastic.signals import SignalInbox, job_signals, signal_name
-from stagewire.elastic.summary import describe_status, recorded_error, summarize
+from stagewire.elastic.rendezvous import Member, Session
+from stagewire.elastic.signals import SignalInbox, job_signals
 from stagewire.elastic.terminal import Terminal, say
 
+if TYPE_CHECKING:
+    from stagewire.elastic.monitoring import Monitor
 
-def run(job: Job) -> Attempt:
-    """Runs `job` and returns its last attempt. Call it from a process with no other threads."""
-    with ExitStack() as stack:
+# `poll` counts milliseconds in an int.
+_LONGEST_WAIT = 86400.0
+
+
+def run(job: Job) -> Outcome:
+    """Runs `job` to its end. Call it from a process with no other threads."""
+    extra = {signal.Signals(number) for number in job.stop_signals} - {signal.SIGHUP}
+    # Entered first and left last: the rendezvous may hear that a node is gone only once it is so.
+    with ExitStack() as rendezvous, ExitStack() as stack:
         # SIGCHLD may have been inherited as ignored, which would discard exit statuses.
-        inbox = stack.enter_context(SignalInbox([signal.SIGCHLD, signal.SIGTSTP, *job_signals()]))
+        caught = {signal.SIGCHLD, signal.SIGTSTP, *job_signals(), *extra}
+        inbox = stack.enter_context(SignalInbox(caught))
         try:
             directory = tempfile.mkdtemp(prefix="stagewire-")
             remove_directory = partial(shutil.rmtree, directory, ignore_errors=True)
             stack.callback(remove_directory)
+            job = _with_log_directory(job, directory)
             keeper = stack.enter_context(start_keeper(clean_up=remove_directory))
         except OSError as error:
             raise LaunchError(f"cannot set up the job: {error}") from error
-        agent = _Agent(inbox, keeper, directory)
-        attempt = Attempt(job)
-        agent.run(attempt)
-        while attempt.restarts:
-            attempt = Attempt(job, attempt.generation + 1)
-            agent.run(attempt)
-        return attempt
+        # Threads and descriptors come only now, after the fork.
+        shared = environment.job_environment(job, os.environ)
+        keeper.send(Prepare(job.program, shared, job.options))
+        session = rendezvous.enter_context(Session(job.rendezvous))
+        return _Agent(job, shared, directory, inbox, keeper, session, stack).run()
+
+
+def _with_log_directory(job: Job, scratch: str) -> Job:
+    output = job.options.output
+    if not (job.log_dir or output.redirects or output.tee):
+        return job
+    if job.log_dir == os.devnull:
+        directory = scratch
+    else:
+        directory = new_log_directory(job.log_dir, job.rendezvous.run_id)
+        say(f"logs are in {directory}")
+    options = replace(job.options, output=replace(output, directory=directory))
+    events = job.events or os.path.join(directory, "events.jsonl")
+    return replace(job, options=options, events=events)
 
 
 class _Agent:
-    def __init__(self, inbox: SignalInbox, keeper: Channel, directory: str) -> None:
-        self._inbox = inbox
-        self._keeper = keeper
-        self._directory = directory
+    def __init__(
+        self,
+        job: Job,
+        shared: dict[str, str],
+        directory: str,
+        inbox: SignalInbox,
+        keeper: Channel,
+        session: Session,
+        stack: ExitStack,
+    ) -> None:
+        self._job, self._shared, self._directory = job, shared, directory
+        self._inbox, self._keeper, self._session = inbox, keeper, session
+        self._policy = Policy(job)
         self._terminal = Terminal()
-        self._events = select.poll()
-        self._events.register(inbox, select.POLLIN)
-        self._events.register(keeper, select.POLLIN)
+        self._host = socket.gethostname()
+        self._identity = {"run_id": job.rendezvous.run_id, "host": self._host, "agent": os.getpid()}
+        self._port = stack.enter_context(ExitStack())
+        journal = Journal(job.events, job.events_to_console, self._identity)
+        self._journal = stack.enter_context(closing(journal))
+        self._inspection = stack.enter_context(closing(Inspection(self._full_snapshot)))
+        self._monitor: Monitor | None = None
+        if job.metrics:
+            from stagewire.elastic import monitoring
 
-    def run(self, attempt: Attempt) -> None:
-        with reserve_port(attempt.job.master_port) as port:
-            self._start(attempt, port)
-            self._watch(attempt)
-        error = None
-        if attempt.failure:
-            error = recorded_error(self._error_file(attempt, attempt.failure.rank))
-        if summary := summarize(attempt, error):
-            self._terminal.restore()
-            say(*summary)
+            monitor = monitoring.Monitor(*job.metrics, self._snapshot())
+            self._monitor = stack.enter_context(closing(monitor))
 
-    def _error_file(self, attempt: Attempt, rank: int) -> str:
-        return os.path.join(self._directory, f"error-{attempt.generation}-{rank}.json")
-
-    def _start(self, attempt: Attempt, port: int) -> None:
-        job = attempt.job
-        shared = shared_environment(
-            job, os.environ, generation=attempt.generation, master_port=port
-        )
-        own = [own_environment(r, self._error_file(attempt, r)) for r in range(job.workers)]
-        self._keeper.send(Start(list(job.command), shared, own))
-
-    def _watch(self, attempt: Attempt) -> None:
-        while True:
-            self._events.poll()
+    def run(self) -> Outcome:
+        policy = self._policy
+        sources = select.poll()
+        for source in self._inbox, self._keeper, self._session, self._inspection:
+            sources.register(source, select.POLLIN)
+        self._journal.write("started", {"metrics_port": self._monitor and self._monitor.port})
+        self._apply(policy.start())
+        while not policy.outcome:
+            if self._monitor:
+                self._monitor.idle(self._snapshot())
+            ready = dict(sources.poll(self._wait_ms()))
+            if self._monitor:
+                self._monitor.busy()
             # Signals first: when a scheduler signals every process, the deaths are no failures.
             for number in self._inbox.take():
-                self._on_signal(attempt, number)
-            for report in self._reports():
-                match report:
-                    case Exited():
-                        self._on_exit(attempt, report)
-                    case Signalled(number) if attempt.interruption is None:
-                        # Otherwise it is a copy of the agent's own, and no second Ctrl-C.
-                        self._on_signal(attempt, number)
-                    case Overdue():
-                        self._terminal.interject(
-                            f"killing what is still running after {attempt.job.grace:g} s"
-                        )
-                    case StartFailed(reason):
-                        raise LaunchError(reason)
-                    case Cleared(survivors):
-                        attempt.survivors = survivors
-                        return
+                if number == signal.SIGTSTP:
+                    self._suspend()
+                elif number != signal.SIGCHLD:
+                    self._apply(policy.signalled(number))
+            for item in *self._reports(), *self._session.events():
+                self._apply(policy.receive(item, time.monotonic()))
+            self._apply(policy.tick(time.monotonic()))
+            if self._inspection.fileno() in ready:
+                self._inspection.answer()
+        return policy.outcome
+
+    def _wait_ms(self) -> float | None:
+        if (deadline := self._policy.deadline) is None:
+            return None
+        return 1000 * min(max(deadline - time.monotonic(), 0), _LONGEST_WAIT)
 
     def _reports(self) -> list[Message]:
         try:
@@ -117,31 +142,61 @@ class _Agent:
                 "the keeper, the workers' parent process, died and took them with it"
             ) from None
 
-    # Both handlers send before they speak, because writing to a full pipe blocks.
+    def _apply(self, wanted: Iterable[effects.Effect]) -> None:
+        for effect in wanted:
+            match effect:
+                case effects.Join():
+                    self._join()
+                case effects.Blame(failure):
+                    self._session.report_failure(failure)
+                case effects.Finish():
+                    self._session.finish()
+                case effects.Leave():
+                    self._session.leave()
+                case effects.Launch(attempt):
+                    self._launch(attempt)
+                case effects.Relaunch(attempt, rank, count):
+                    fresh = self._error_file(attempt, rank, count)
+                    fresh["TORCHELASTIC_RESTART_COUNT"] = str(count)
+                    self._keeper.send(Replace(rank, fresh))
+                case effects.Say(lines, amid_workers=True):
+                    self._terminal.interject(*lines)
+                case effects.Say(lines):
+                    self._terminal.restore()
+                    say(*lines)
+                case effects.Record(event, facts):
+                    latest = self._policy.attempt
+                    generation = latest.group.generation if latest else -1
+                    self._journal.write(event, {"generation": generation, **facts})
+                case command:
+                    self._keeper.send(command)
 
-    def _on_exit(self, attempt: Attempt, exited: Exited) -> None:
-        if command := attempt.worker_exited(exited):
-            self._keeper.send(command)
-        if exited is attempt.failure and attempt.running:
-            self._terminal.interject(
-                f"rank {exited.rank} {describe_status(exited.status)}; stopping the other workers"
-            )
+    def _join(self) -> None:
+        job = self._job
+        self._port.close()
+        port = self._port.enter_context(reserve_port(job.master_port))
+        self._session.join(Member(self._host, job.workers, port, job.role, job.address))
 
-    def _on_signal(self, attempt: Attempt, number: int) -> None:
-        if number == signal.SIGCHLD:
-            return
-        if number == signal.SIGTSTP:
-            self._suspend()
-            return
-        before = attempt.interruption
-        if command := attempt.signal_received(number):
-            self._keeper.send(command)
-        if attempt.interruption != before:
-            hint = " (Ctrl-C again kills them)" if number == signal.SIGINT else ""
-            self._terminal.interject(
-                f"received {signal_name(number)}; "
-                f"the workers have up to {attempt.job.grace:g} s to stop{hint}"
-            )
+    def _launch(self, attempt: Attempt) -> None:
+        job, group = self._job, attempt.group
+        shared = self._shared | environment.generation_environment(job, attempt)
+        # These go with each rank's own, since a change in the shared ones would cost a warm start.
+        network = {}
+        if len(group.members) > 1:
+            from stagewire.elastic.interfaces import network_environment
+
+            network = network_environment(group, self._shared)
+        own = [
+            environment.own_environment(job, attempt, rank, self._shared)
+            | self._error_file(attempt, rank)
+            | network
+            for rank in range(job.workers)
+        ]
+        self._keeper.send(Start(job.program, shared, own, job.options, group.generation))
+
+    def _error_file(self, attempt: Attempt, rank: int, restart: int = 0) -> dict[str, str]:
+        name = f"error-{attempt.group.generation}-{rank}-{restart}.json"
+        return {"TORCHELASTIC_ERROR_FILE": os.path.join(self._directory, name)}
 
     def _suspend(self) -> None:
         """Ctrl-Z. The workers get SIGSTOP, since SIGTSTP has no effect outside a shell's jobs."""
@@ -150,3 +205,11 @@ class _Agent:
         signal.raise_signal(signal.SIGTSTP)  # Returns on `fg` or `bg`.
         signal.signal(signal.SIGTSTP, handler)
         self._keeper.send(Forward(signal.SIGCONT))
+
+    def _snapshot(self) -> Snapshot:
+        return self._identity | snapshot_of(self._policy)
+
+    def _full_snapshot(self) -> Snapshot:
+        status = self._session.status()
+        job = asdict(status) if status else None
+        return self._snapshot() | {"rendezvous": self._job.rendezvous.place, "job": job}

@@ -38,11 +38,11 @@ class Terminal:
         with suppress(termios.error):
             self._settings = termios.tcgetattr(1) if _in_foreground() else None
 
-    def interject(self, line: str) -> None:
-        """Says `line` while a worker, or the echo of Ctrl-C, may be in the middle of another."""
+    def interject(self, *lines: str) -> None:
+        """Says `lines` while a worker, or the echo of Ctrl-C, may be in the middle of another."""
         if os.isatty(2):
             _write("\n")
-        say(line)
+        say(*lines)
 
     def restore(self) -> None:
         if self._settings is not None and _in_foreground():

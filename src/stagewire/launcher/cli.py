@@ -2,16 +2,25 @@
 
 import sys
 from collections.abc import Sequence
+from importlib import import_module
 
 from stagewire.elastic.terminal import say
-from stagewire.errors import StagewireError
-from stagewire.launcher.flags import UsageError
+from stagewire.errors import SettingError, StagewireError
+from stagewire.launcher.flags import HelpRequested, UsageError
 
+_COMMANDS = {
+    "run": "start a script's workers on this node, as torchrun does",
+    "launch": "the same, passing --local-rank as torch.distributed.launch does",
+    "rendezvous": "serve as the place where the nodes of jobs meet",
+    "status": "show running jobs: their nodes, generation and last failures",
+    "doctor": "try this machine's channels and GPUs",
+    "kubernetes": "print the manifests for an elastic job",
+}
 _HELP = """\
 usage: stagewire COMMAND [ARGUMENT ...]
 
 commands:
-  run    start a script's workers on this machine, as torchrun does
+{commands}
 
 `stagewire COMMAND --help` describes a command."""
 
@@ -19,24 +28,26 @@ commands:
 def main(arguments: Sequence[str] | None = None) -> int:
     try:
         return _dispatch(sys.argv[1:] if arguments is None else arguments)
+    except HelpRequested as request:
+        print(request)
+        return 0
     except StagewireError as error:
-        say(str(error))
-        return 2 if isinstance(error, UsageError) else 1
+        say(*str(error).splitlines())
+        return 2 if isinstance(error, SettingError) else 1
     except KeyboardInterrupt:  # Before any worker started, or after the last one ended.
         say("stopped by SIGINT")
         return 1
 
 
 def _dispatch(arguments: Sequence[str]) -> int:
-    # Imports wait until they are needed, so that no command pays for another's.
     match arguments:
-        case ["run", *rest]:
-            from stagewire.launcher import run
-
-            return run.main(rest)
+        case [command, *rest] if command in _COMMANDS:
+            # Imported only now, so that no command pays for another's.
+            status: int = import_module(f"stagewire.launcher.{command}").main(rest)
+            return status
         case ["-h" | "--help", *_]:
-            print(_HELP)
-            return 0
+            rows = (f"  {name:<12}{text}" for name, text in _COMMANDS.items())
+            raise HelpRequested(_HELP.format(commands="\n".join(rows)))
         case [unknown, *_]:
             raise UsageError(f"unknown command {unknown!r}; to start a script, use `stagewire run`")
         case _:

@@ -4,13 +4,14 @@ argparse does not fit. It inspects the script's own arguments, so it rejects one
 two of our flags, and it swallows a `--` among them.
 """
 
+import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from stagewire.errors import StagewireError
+from stagewire.errors import SettingError
 
 
-class UsageError(StagewireError):
+class UsageError(SettingError):
     """The command line, or a variable that stands in for part of it, is wrong."""
 
 
@@ -32,11 +33,11 @@ class Flag(NamedTuple):
 
 
 class HelpRequested(Exception):
-    """`--help` came before the script."""
+    """`--help` came before the script. The message is the help."""
 
 
 def parse(
-    flags: Sequence[Flag], arguments: Sequence[str], environment: Mapping[str, str]
+    flags: Sequence[Flag], arguments: Sequence[str], environment: Mapping[str, str], usage: str = ""
 ) -> tuple[dict[str, Any], list[str]]:
     """Returns the values that were given, by flag name, and the script with its arguments."""
     given: dict[Flag, str] = {}
@@ -46,7 +47,7 @@ def parse(
         if argument == "--":
             break
         if argument in ("-h", "--help"):
-            raise HelpRequested
+            raise HelpRequested(f"{usage}\n\n{describe(flags)}")
         spelling, equals, text = argument.partition("=")
         flag = _find(flags, spelling)
         if not flag.metavar:
@@ -66,6 +67,14 @@ def parse(
         elif variable := next(filter(environment.get, (flag.variable, flag.fallback_variable)), ""):
             values[flag.name] = _convert(flag, variable, environment[variable])
     return values, rest
+
+
+def parse_all(flags: Sequence[Flag], arguments: Sequence[str], usage: str) -> dict[str, Any]:
+    """For a command that takes no script."""
+    values, rest = parse(flags, arguments, os.environ, usage)
+    if rest:
+        raise UsageError(f"unexpected argument {rest[0]!r}; this command takes only flags")
+    return values
 
 
 def _convert(flag: Flag, source: str, text: str) -> Any:
@@ -93,7 +102,8 @@ def _find(flags: Sequence[Flag], spelling: str) -> Flag:
 
     if close := get_close_matches(dashed.lower(), names, n=1, cutoff=0.75):
         raise UsageError(f"unknown flag {spelling!r}; did you mean {close[0]}?")
-    raise UsageError(f"unknown flag {spelling!r}; a script's own flags go after its name")
+    hint = "a script's own flags go after its name" if "--module" in names else "see --help"
+    raise UsageError(f"unknown flag {spelling!r}; {hint}")
 
 
 def describe(flags: Sequence[Flag]) -> str:

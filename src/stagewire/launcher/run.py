@@ -4,125 +4,187 @@ import os
 import shutil
 import sys
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
 
 from stagewire.elastic import agent
+from stagewire.elastic.environment import visible_devices
 from stagewire.elastic.job import Job, LaunchError
-from stagewire.launcher import flags, values
-from stagewire.launcher.flags import Flag, UsageError
-from stagewire.launcher.values import refused, refused_switch
+from stagewire.elastic.options import Output, Program, WorkerOptions
+from stagewire.elastic.rendezvous import Settings, parse_settings
+from stagewire.launcher import flags
+from stagewire.launcher.flags import UsageError
+from stagewire.launcher.run_flags import FLAGS
 
-_NO_RENDEZVOUS = refused("jobs run on one node and need no rendezvous, so leave it out")
-_NO_LOGS = refused("workers write straight to this command's output, so redirect that")
-
-FLAGS = (
-    Flag("nproc-per-node", values.workers, "N", "workers: a number, cpu, gpu or auto (default 1)"),
-    Flag("max-restarts", values.count, "N", "restarts of all workers after failures (default 0)"),
-    Flag(
-        "shutdown-timeout",
-        values.seconds,
-        "SECONDS",
-        "time that workers get to stop before SIGKILL (default 30)",
-        fallback_variable="TORCH_ELASTIC_SHUTDOWN_TIMEOUT",
-    ),
-    Flag("module", values.switch, help="run SCRIPT as `python -m` would", short="-m"),
-    Flag("no-python", values.switch, help="run SCRIPT as a program of its own"),
-    Flag("master-addr", values.host, "HOST", "where workers find rank 0 (default 127.0.0.1)"),
-    Flag("master-port", values.port, "PORT", "the port for rank 0 (default: a free one)"),
-    Flag("rdzv-id", values.name, "ID", "TORCHELASTIC_RUN_ID (default: a unique one)"),
-    Flag("role", values.name, "NAME", "ROLE_NAME (default: default)"),
-    Flag("standalone", values.switch, help="one node and a free port, which is the default"),
-    Flag("nnodes", values.one_node, "1", "the number of nodes"),
-    Flag("node-rank", values.first_node, "0", "this node's rank"),
-    Flag("rdzv-backend", _NO_RENDEZVOUS, "NAME"),
-    Flag("rdzv-endpoint", _NO_RENDEZVOUS, "ADDRESS"),
-    Flag("rdzv-conf", _NO_RENDEZVOUS, "SETTINGS"),
-    Flag("local-addr", refused("on one node, --master-addr sets the only address"), "HOST"),
-    Flag("log-dir", _NO_LOGS, "DIRECTORY"),
-    Flag("redirects", _NO_LOGS, "STREAMS", short="-r"),
-    Flag("tee", _NO_LOGS, "STREAMS", short="-t"),
-    Flag("local-ranks-filter", _NO_LOGS, "RANKS"),
-    Flag("duplicate-stdout-filters", _NO_LOGS, "FILTERS"),
-    Flag("duplicate-stderr-filters", _NO_LOGS, "FILTERS"),
-    Flag("logs-specs", _NO_LOGS, "NAME"),
-    Flag("event-log-handler", refused("its handlers are part of torch's own agent"), "NAME"),
-    Flag("monitor-interval", refused("failures are seen at once, with no polling"), "SECONDS"),
-    Flag("start-method", refused("every worker starts as a new program"), "METHOD"),
-    Flag("run-path", refused_switch("every worker starts as a new program")),
-    Flag("numa-binding", refused("use --no-python with a wrapper that calls numactl"), "MODE"),
-    Flag(
-        "signals-to-handle",
-        refused("SIGTERM, SIGINT, SIGHUP, SIGQUIT, SIGUSR1 and SIGUSR2 are always forwarded"),
-        "SIGNALS",
-    ),
-    Flag("virtual-local-rank", refused_switch("choose each worker's device by LOCAL_RANK")),
-)
-
-_JOB_FIELDS = {
-    "nproc-per-node": "workers",
-    "max-restarts": "max_restarts",
-    "shutdown-timeout": "grace",
-    "master-addr": "master_addr",
-    "master-port": "master_port",
-    "rdzv-id": "run_id",
-    "role": "role",
-}
-
-_HELP = """\
+USAGE = """\
 usage: stagewire run [FLAG ...] SCRIPT [ARGUMENT ...]
 
-Starts SCRIPT once for each worker, with torchrun's environment variables.
+Starts SCRIPT once for each worker, with torchrun's environment variables. `stagewire launch` also
+passes it --local-rank=N. Flags may be spelled with underscores, or set by variables such as
+PET_NPROC_PER_NODE."""
 
-{flags}
+_LOOPBACK = "127.0.0.1"
+_STATIC_PORT = 29500
 
-Flags may be spelled with underscores, or set by variables such as PET_NPROC_PER_NODE."""
-
-
-def main(arguments: Sequence[str]) -> int:
-    try:
-        job = parse_job(arguments, os.environ)
-    except flags.HelpRequested:
-        print(_HELP.format(flags=flags.describe(FLAGS)))
-        return 0
-    return 0 if agent.run(job).succeeded else 1
+_Given = dict[str, Any]
 
 
-def parse_job(arguments: Sequence[str], environment: Mapping[str, str]) -> Job:
-    given, rest = flags.parse(FLAGS, arguments, environment)
+def main(arguments: Sequence[str], legacy: bool = False) -> int:
+    job = parse_job(arguments, os.environ, legacy)
+    outcome = agent.run(job)
+    return 0 if outcome.succeeded else job.departure_code if outcome.departed else 1
+
+
+def parse_job(
+    arguments: Sequence[str], environment: Mapping[str, str], legacy: bool = False
+) -> Job:
+    given, rest = flags.parse(FLAGS, arguments, environment, USAGE)
     if not rest or not rest[0]:
         raise UsageError("a script is needed; see `stagewire run --help`")
-    script, *script_arguments = rest
-    python = environment.get("PYTHON_EXEC") or sys.executable
+    job = job_from(given, rest, environment, legacy)
+    _check_target(job.program, environment)
+    if job.virtual_local_rank:
+        visible_devices(job.workers, environment)
+    return job
+
+
+def job_from(
+    given: _Given, command: Sequence[str], environment: Mapping[str, str], legacy: bool = False
+) -> Job:
+    """Checks the flags against each other, but against nothing on this machine."""
+    if given.get("restart") == "worker" and not given.get("max-restarts"):
+        raise UsageError("--restart=worker would restart nothing; give --max-restarts as well")
+    rendezvous = _rendezvous(given)
+    address = given.get("local-addr", "")
+    if local := rendezvous.backend == "local":
+        address = given.get("master-addr") or address or _LOOPBACK
+    return Job(
+        _program(given, command, environment, legacy),
+        rendezvous,
+        address=address,
+        # Between nodes, that port is at most the rendezvous's, as under torchrun.
+        master_port=given.get("master-port", 0) if local else 0,
+        options=WorkerOptions(
+            _output(given, environment), given.get("progress-deadline"), given.get("numa-binding")
+        ),
+        events_to_console=given.get("event-log-handler") == "console",
+        metrics=_metrics(given),
+        **_pick(
+            given,
+            workers="nproc-per-node",
+            role="role",
+            restart="restart",
+            max_restarts="max-restarts",
+            grace="shutdown-timeout",
+            stop_signals="signals-to-handle",
+            virtual_local_rank="virtual-local-rank",
+            log_dir="log-dir",
+            events="events",
+            departure_code="departure-code",
+        ),
+    )
+
+
+def _pick(given: _Given, **fields: str) -> dict[str, Any]:
+    return {field: given[flag] for field, flag in fields.items() if flag in given}
+
+
+def _rendezvous(given: _Given) -> Settings:
+    least, most = given.get("nnodes", (1, 1))
+    backend, endpoint, conf = (given.get(f"rdzv-{x}", "") for x in ("backend", "endpoint", "conf"))
+    node_rank = given.get("node-rank")
+    if given.get("standalone"):
+        if least > 1:
+            raise UsageError(f"--standalone is one node, but --nnodes asks for {least}")
+        backend, endpoint, conf, most, node_rank = "", "", "", 1, None
+    elif not backend and least == most and (most == 1 or not endpoint):
+        backend = "static"  # torchrun's default.
+    embedded = backend in ("", "static", "c10d", "embedded")
+    if embedded and most > 1 and not endpoint and (backend == "static" or "master-addr" in given):
+        host = given.get("master-addr", _LOOPBACK)
+        endpoint = f"[{host}]" if ":" in host else host
+        endpoint += f":{given.get('master-port', _STATIC_PORT)}"
+    settings = parse_settings(
+        backend=backend,
+        endpoint=endpoint,
+        conf=conf,
+        run_id=given.get("rdzv-id", ""),
+        min_nodes=least,
+        max_nodes=most,
+        # A failure that a node cannot mend by itself then ends the job.
+        max_restarts=0 if given.get("restart") == "worker" else given.get("max-restarts", 0),
+        node_rank=node_rank,
+    )
+    if settings.backend == "local" and "rdzv-id" not in given:
+        return replace(settings, run_id=os.urandom(16).hex())
+    return settings
+
+
+def _program(
+    given: _Given, command: Sequence[str], environment: Mapping[str, str], legacy: bool
+) -> Program:
+    target, *arguments = command
+    program = Program(
+        target,
+        arguments,
+        python=environment.get("PYTHON_EXEC") or sys.executable,
+        warm=not given.get("cold"),
+        pass_local_rank=legacy and not given.get("use-env"),
+    )
+    if given.get("module"):
+        for other in "no-python", "run-path":
+            if given.get(other):
+                raise UsageError(f"--module cannot go with --{other}")
+        return replace(program, kind="module")
+    if given.get("run-path"):
+        return replace(program, kind="run-path")
     if given.get("no-python"):
-        if given.get("module"):
-            raise UsageError("--module needs Python, so it cannot go with --no-python")
-        _check_program(script, environment)
-        command = [script]
-    elif given.get("module"):
-        # Looking for the module would import its packages, and torch with them.
-        command = [python, "-u", "-m", script]
-    else:
-        _check_script(script, environment)
-        command = [python, "-u", os.path.join(".", script) if script.startswith("-") else script]
-    settings = {field: given[name] for name, field in _JOB_FIELDS.items() if name in given}
-    return Job((*command, *script_arguments), **settings)
+        if program.pass_local_rank:
+            raise UsageError("--no-python needs --use-env here, or use `stagewire run`")
+        return replace(program, kind="executable")
+    return replace(program, target=f"./{target}") if target.startswith("-") else program
 
 
-def _check_script(script: str, environment: Mapping[str, str]) -> None:
-    if os.path.exists(script):
-        return
-    hint = ""
-    if shutil.which(script, path=environment.get("PATH")):
-        hint = "; to run the program of that name, add --no-python"
-    elif not script.endswith(".py") and all(part.isidentifier() for part in script.split(".")):
-        hint = "; to run a module, add -m"
-    raise LaunchError(f"the script {script!r} does not exist{hint}")
+def _output(given: _Given, environment: Mapping[str, str]) -> Output:
+    output = Output(
+        **_pick(
+            given,
+            redirects="redirects",
+            tee="tee",
+            console_ranks="local-ranks-filter",
+            stdout_filters="duplicate-stdout-filters",
+            stderr_filters="duplicate-stderr-filters",
+        )
+    )
+    if (output.stdout_filters or output.stderr_filters) and not output.tee:
+        raise UsageError("the duplicate filters pick among the lines of --tee, so give that too")
+    if prefix := environment.get("TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE"):
+        return replace(output, prefix=prefix)
+    return output
 
 
-def _check_program(program: str, environment: Mapping[str, str]) -> None:
-    if shutil.which(program, path=environment.get("PATH")):
-        return
-    if not os.path.exists(program):
-        raise LaunchError(f"the program {program!r} was not found")
-    if os.sep not in program:
-        raise LaunchError(f"the program {program!r} is not on PATH; write {'./' + program!r}")
-    raise LaunchError(f"{program!r} is not an executable file")
+def _metrics(given: _Given) -> tuple[str, int] | None:
+    if "metrics-port" in given:
+        return given.get("metrics-addr", _LOOPBACK), given["metrics-port"]
+    if "metrics-addr" in given:
+        raise UsageError("--metrics-addr needs --metrics-port")
+    return None
+
+
+def _check_target(program: Program, environment: Mapping[str, str]) -> None:
+    # Looking for a module would import its packages, and torch with them.
+    target = program.target
+    on_path = shutil.which(target, path=environment.get("PATH"))
+    if program.kind == "executable" and not on_path:
+        if not os.path.exists(target):
+            raise LaunchError(f"the program {target!r} was not found")
+        if os.sep not in target:
+            raise LaunchError(f"the program {target!r} is not on PATH; write {'./' + target!r}")
+        raise LaunchError(f"{target!r} is not an executable file")
+    if program.kind in ("script", "run-path") and not os.path.exists(target):
+        hint = ""
+        if on_path:
+            hint = "; to run the program of that name, add --no-python"
+        elif not target.endswith(".py") and all(part.isidentifier() for part in target.split(".")):
+            hint = "; to run a module, add -m"
+        raise LaunchError(f"the script {target!r} does not exist{hint}")

@@ -2,12 +2,15 @@
 
 import math
 import re
+import signal
 from collections.abc import Callable
 from contextlib import suppress
 
 from stagewire.elastic.devices import cpu_count, gpu_count
+from stagewire.elastic.signals import STOP_SIGNALS
 
-_ONE_NODE = "this version of stagewire runs a job on one node"
+# No process can catch the first two, and the agent has its own use for the others.
+_NOT_FOR_STOPPING = (signal.SIGKILL, signal.SIGSTOP, signal.SIGCHLD, signal.SIGTSTP, signal.SIGCONT)
 
 
 def _whole(text: str) -> int | None:
@@ -31,6 +34,17 @@ def seconds(text: str) -> float:
         if 0 <= (number := float(text)) < math.inf:
             return number
     raise ValueError("expected a number of seconds, 0 or more")
+
+
+def deadline(text: str) -> float:
+    with suppress(ValueError):
+        if number := seconds(text):
+            return number
+    raise ValueError("expected a number of seconds above 0")
+
+
+def word(text: str) -> str:
+    return text.strip().lower()
 
 
 def switch(text: str) -> bool:
@@ -79,30 +93,36 @@ def workers(text: str) -> int:
     raise ValueError("expected a number above 0, or cpu, gpu or auto")
 
 
-def one_node(text: str) -> int:
-    bounds = [_whole(part) for part in text.split(":")]
-    if len(bounds) > 2 or not all(bounds):
+def nodes(text: str) -> tuple[int, int]:
+    bounds = [_whole(part) or 0 for part in text.split(":")]
+    if len(bounds) > 2 or not 0 < bounds[0] <= bounds[-1]:
         raise ValueError("expected a number of nodes above 0, or MIN:MAX")
-    if set(bounds) != {1}:
-        raise ValueError(f"{_ONE_NODE}, so only 1 is possible")
-    return 1
+    return bounds[0], bounds[-1]
 
 
-def first_node(text: str) -> int:
-    if count(text) != 0:
-        raise ValueError(f"{_ONE_NODE}, so only 0 is possible")
-    return 0
+def exit_code(text: str) -> int:
+    if not 0 < (number := _whole(text) or 0) < 256:
+        raise ValueError("expected an exit code from 1 to 255")
+    return number
 
 
-def refused(reason: str) -> Callable[[str], None]:
-    """For a flag of torchrun's that has no effect here, and so must not pass in silence."""
+def signals(text: str) -> tuple[int, ...]:
+    """The named signals, after those that always stop a job."""
+    numbers = list(STOP_SIGNALS)
+    for each in text.upper().replace(",", " ").split():
+        number = signal.Signals.__members__.get("SIG" + each.removeprefix("SIG"))
+        if number is None:
+            raise ValueError(f"{each} is no signal; expected names such as SIGTERM,SIGUSR1")
+        if number in _NOT_FOR_STOPPING:
+            raise ValueError(f"{number.name} cannot serve to stop a job")
+        numbers.append(number)
+    return tuple(dict.fromkeys(numbers))
 
-    def refuse(_: str) -> None:
-        raise ValueError(f"not supported: {reason}")
 
-    return refuse
+def one_of(*choices: str, why: str = "") -> Callable[[str], str]:
+    def choose(text: str) -> str:
+        if word(text) not in choices:
+            raise ValueError(f"expected {' or '.join(choices)}" + (f"; {why}" if why else ""))
+        return word(text)
 
-
-def refused_switch(reason: str) -> Callable[[str], None]:
-    """Like `refused`, but its variable may turn it off."""
-    return lambda text: refused(reason)(text) if switch(text) else None
+    return choose

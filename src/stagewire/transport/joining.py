@@ -329,6 +329,7 @@ class _Joining:
             connection.deadline = time.monotonic() + _LONGEST_INTRODUCTION
             card = _Card.parse(connection.receive())
             if self._plan.rank == 0:
+                self._await_death_of_predecessor(card)
                 present = [peer.member for peer in self._group.peers() if peer.alive]
                 self._cards = {m.id: self._cards[m.id] for m in present if m.id in self._cards}
                 if conflict := _conflict(card, None, present):
@@ -337,6 +338,12 @@ class _Joining:
                 connection.send([astuple(each) for each in (self._card, *self._cards.values())])
                 self._cards[card.id] = card
             self._link(connection, card.member, dialled=False)
+
+    def _await_death_of_predecessor(self, card: _Card) -> None:
+        give_up = time.monotonic() + _LONGEST_INTRODUCTION / 2
+        old = self._group.by_rank.get(card.rank) if self._plan.replaceable else None
+        while old and old.alive and time.monotonic() < give_up:
+            time.sleep(0.005)
 
     def _seek_new_rank_0(self) -> None:
         """A restarted rank 0 knows nobody, so the others introduce themselves again."""

@@ -16,6 +16,8 @@ class Plan:
     # Where rank 0 is found: a file's path, or a host and a port.
     place: str | tuple[str, int]
     advertise: str | None = None
+    # The launcher restarts single workers, so a newcomer may be ahead of the news of a death.
+    replaceable: bool = False
 
 
 def make_plan(
@@ -32,8 +34,14 @@ def make_plan(
         )
     if rank is None:
         rank = _setting(url, "rank")
+    replaceable = _variable("STAGEWIRE_RESTART") == "worker" and url.scheme == "env"
     if world_size is None:
-        world_size = _setting(url, "world_size")
+        world_size = _setting(url, "world_size", inherit=not replaceable)
+    if replaceable and (purpose != "rpc" or world_size not in (None, 1)):
+        raise SettingError(
+            "--restart=worker needs an open RPC group, since a restarted worker cannot rejoin a "
+            "pipeline or a group of fixed size; call init_rpc with no world_size, or drop the flag"
+        )
     if rank is None:
         raise SettingError("this process has no rank: pass rank=, or start it with `stagewire run`")
     if world_size is not None and not 0 <= rank < world_size:
@@ -42,7 +50,9 @@ def make_plan(
         raise SettingError(f"rank must not be negative, but is {rank}")
 
     # A launcher's job is this group only if it has the same size.
-    launched = world_size is not None and _variable("WORLD_SIZE") == str(world_size)
+    launched = replaceable or (
+        world_size is not None and _variable("WORLD_SIZE") == str(world_size)
+    )
     job = purpose
     if launched and (run := _variable("TORCHELASTIC_RUN_ID")):
         job += f" of run {run}, generation {_variable('STAGEWIRE_GENERATION') or 0}"
@@ -53,9 +63,10 @@ def make_plan(
             raise SettingError(f"init_method must be file:///ABSOLUTE/PATH, not {init_method!r}")
     else:
         host, port = _address(url)
-        on_one_machine = launched and _variable("LOCAL_WORLD_SIZE") == str(world_size)
+        on_one_machine = launched and _variable("LOCAL_WORLD_SIZE") == _variable("WORLD_SIZE")
         place = "127.0.0.1" if on_one_machine and not is_loopback(host) else host, port
-    return Plan(rank, world_size, job, place, advertise or _variable("STAGEWIRE_ADVERTISE") or None)
+    advertise = advertise or _variable("STAGEWIRE_ADVERTISE") or None
+    return Plan(rank, world_size, job, place, advertise, replaceable)
 
 
 def _variable(name: str) -> str:
@@ -69,10 +80,10 @@ def _number(text: str, name: str) -> int:
         raise SettingError(f"{name} must be a whole number, not {text!r}") from None
 
 
-def _setting(url: SplitResult, name: str) -> int | None:
+def _setting(url: SplitResult, name: str, inherit: bool = True) -> int | None:
     if values := parse_qs(url.query).get(name):
         return _number(values[-1], f"{name} in init_method")
-    if url.scheme == "env" and (text := _variable(name.upper())):
+    if inherit and url.scheme == "env" and (text := _variable(name.upper())):
         return _number(text, name.upper())
     return None
 
