@@ -27,7 +27,7 @@ from stagewire.pipeline.ordering import best_order
 from stagewire.pipeline.schedule import Placement, in_a_v, in_rounds, named
 from stagewire.pipeline.simulator import simulate
 
-__all__ = ["Cost", "arrange", "merge", "place", "predict"]
+__all__ = ["Cost", "arrange", "best_cuts", "merge", "place", "predict"]
 
 # Simulation knows too little of traffic and of the code between layers to be trusted for less.
 _WORTH_A_V = 0.015
@@ -80,9 +80,9 @@ def arrange(
             f"{len(costs)}: leave schedule at 'auto'"
         )
     placement = place(schedule, stages, chunks)
-    duration, cuts = _cut(costs, placement, schedule, microbatches, memory)
+    duration, cuts = best_cuts(costs, placement, schedule, microbatches, memory)
     if schedule == "auto" and stages > 1 and len(costs) >= 2 * stages:
-        in_two, v_cuts = _cut(costs, in_a_v(stages), schedule, microbatches, memory)
+        in_two, v_cuts = best_cuts(costs, in_a_v(stages), schedule, microbatches, memory)
         if in_two * (1 + _WORTH_A_V) < duration + tied * PER_TIED_WEIGHT:
             return v_cuts, in_a_v(stages)
     return cuts, placement
@@ -99,10 +99,13 @@ def predict(
     return best_order(placement, loads, microbatches, limit, _EFFORT_OF_ONE).duration
 
 
-def _cut(
+def best_cuts(
     costs: Sequence[Cost], placement: Placement, schedule: str, microbatches: int, memory: float
 ) -> tuple[float, list[int]]:
-    """Begin with even stages, and move one cut at a time while the simulated step gets shorter."""
+    """The shortest step found for `placement`, and its cuts.
+
+    The search begins with even stages, and moves one cut at a time while the step gets shorter.
+    """
     stages, times = max(placement) + 1, nanoseconds(costs)
     peak = peak_of_1f1b(costs, stages, microbatches)
     tries = _EFFORT_OF_ALL // max(_EFFORT_OF_ONE, 10 * len(placement) * microbatches)
