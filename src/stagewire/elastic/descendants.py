@@ -22,6 +22,7 @@ class Process(NamedTuple):
     parent: int
     group: int
     ended: bool
+    suspended: bool
     ignored_signals: int
 
     def ignores(self, number: int) -> bool:
@@ -39,19 +40,32 @@ def _read(pid: int) -> Process | None:
         return None
     # The main thread turns zombie while the others may still hold ports and GPU memory.
     ended = fields[0] in (b"Z", b"X") and int(fields[17]) <= 1
-    return Process(pid, int(fields[1]), int(fields[2]), ended, int(fields[30]))
+    return Process(pid, int(fields[1]), int(fields[2]), ended, fields[0] == b"T", int(fields[30]))
 
 
 def descendants(spare: Container[int] = ()) -> list[Process]:
     """The running processes below this one, less those in `spare` and all below them."""
     children = defaultdict(list)
     for name in os.listdir("/proc"):
-        if name.isdigit() and (process := _read(int(name))) and process.pid not in spare:
+        if name.isdigit() and (pid := int(name)) not in spare and (process := _read(pid)):
             children[process.parent].append(process)
     found = children.pop(os.getpid(), [])
     for process in found:
         found.extend(children.pop(process.pid, []))
     return [process for process in found if not process.ended]
+
+
+class OtherSessions:
+    """The processes outside one session, for `spare`."""
+
+    def __init__(self, session: int) -> None:
+        self._session = session
+
+    def __contains__(self, pid: object) -> bool:
+        try:
+            return isinstance(pid, int) and os.getsid(pid) != self._session
+        except OSError:
+            return True
 
 
 def has_children() -> bool:

@@ -4,6 +4,7 @@ An agent that is killed with SIGKILL cannot clean up, so another process has to:
 
     agent --socket-- keeper --+-- worker 0 -- its children
                               +-- worker 1
+                              +-- the template, and its forks that wait for the next restart
                               +-- adopted orphans
 
 The keeper has a session of its own, out of reach of signals to the agent's process group. When
@@ -15,33 +16,41 @@ It is forked once, while the agent has no threads, and serves every generation. 
 
 import os
 import select
+import shutil
 import signal
 import socket
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import NoReturn
 
 from stagewire.elastic import linux
-from stagewire.elastic.descendants import descendants, has_children, kill_descendants
+from stagewire.elastic.descendants import descendants, has_children, kill_descendants, send_signal
+from stagewire.elastic.generation import Generation, Node
 from stagewire.elastic.messages import (
     Channel,
-    Cleared,
     Forward,
     Kill,
+    KillWorker,
     Message,
-    Overdue,
+    Notice,
+    Prepare,
+    Replace,
     Signalled,
     Start,
-    StartFailed,
     Stop,
 )
 from stagewire.elastic.signals import STOP_SIGNALS, SignalInbox, job_signals
+from stagewire.elastic.warmth import Warmth
 from stagewire.elastic.workers import Workers
 
-# `poll` counts milliseconds in an int.
+# `epoll` counts milliseconds in an int.
 _LONGEST_WAIT = 86400.0
+# Seconds that a console may take nothing at the job's end, before the log files have to do.
+_CONSOLE_PATIENCE = 10.0
 
 
 @contextmanager
@@ -53,6 +62,8 @@ def start_keeper(clean_up: Callable[[], None]) -> Iterator[Channel]:
     # A shell that execs the agent leaves it its children, such as a `tee` for the log.
     inherited = {process.pid for process in descendants()} if has_children() else set()
     linux.adopt_orphans()
+    agent, directory = os.getpid(), tempfile.mkdtemp(prefix="stagewire-keeper-")
+    remove_directory = partial(shutil.rmtree, directory, ignore_errors=True)
     near, far = map(Channel, socket.socketpair())
     # Until the keeper has its own inbox, a signal to it would land in the agent's.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, job_signals())
@@ -60,7 +71,7 @@ def start_keeper(clean_up: Callable[[], None]) -> Iterator[Channel]:
         pid = os.fork()
         if pid == 0:
             near.close()
-            _become_keeper(far, clean_up)
+            _become_keeper(far, agent, directory, [remove_directory, clean_up])
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         far.close()
@@ -68,20 +79,41 @@ def start_keeper(clean_up: Callable[[], None]) -> Iterator[Channel]:
         yield near
     finally:
         near.close()
-        if os.waitpid(pid, 0)[1] != 0:
+        if _await_keeper(pid) != 0:
             kill_descendants(spare=inherited)
+            remove_directory()
         linux.adopt_orphans(False)
 
 
-def _become_keeper(agent: Channel, clean_up: Callable[[], None]) -> NoReturn:
+def _await_keeper(pid: int) -> int:
+    """Passes stop signals on meanwhile, since they end its wait for a slow console."""
+    numbers = set(STOP_SIGNALS).intersection(job_signals())
+    handlers = {n: signal.signal(n, lambda number, _: send_signal(pid, number)) for n in numbers}
+    try:
+        os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+    return os.waitpid(pid, 0)[1]
+
+
+def _become_keeper(
+    channel: Channel, agent: int, directory: str, clean_ups: list[Callable[[], None]]
+) -> NoReturn:
     status = 1
     try:
         os.setsid()
         linux.adopt_orphans()
         # A scheduler may signal every process of the job, and the keeper must be the last to go.
         with SignalInbox([signal.SIGCHLD, *job_signals()]) as inbox:
-            _Keeper(agent).serve(inbox)
-            clean_up()
+            keeper = _Keeper(channel, directory)
+            keeper.serve(inbox)
+            keeper.node.logs.drain(
+                lambda: os.getppid() == agent and not set(inbox.take()) & set(STOP_SIGNALS),
+                _CONSOLE_PATIENCE,
+            )
+            for clean_up in clean_ups:
+                clean_up()
         status = 0
     except BaseException:
         sys.excepthook(*sys.exc_info())
@@ -90,89 +122,84 @@ def _become_keeper(agent: Channel, clean_up: Callable[[], None]) -> NoReturn:
 
 
 class _Keeper:
-    def __init__(self, agent: Channel) -> None:
+    def __init__(self, agent: Channel, directory: str) -> None:
         self._agent = agent
+        self._events = select.epoll()
+        warmth = Warmth(self._events, lambda text: agent.send(Notice(text)))
+        self.node = Node(agent.send, directory, warmth, Workers(warmth.ended))
         # None between generations.
-        self._workers: Workers | None = None
-        # Set from `Stop` until `Cleared`.
-        self._deadline: float | None = None
-        # The stop signal, until it has been followed up for the processes that it missed.
-        self._sent: int | None = None
+        self._generation: Generation | None = None
 
     def serve(self, inbox: SignalInbox) -> None:
-        events = select.poll()
-        events.register(inbox, select.POLLIN)
-        events.register(self._agent, select.POLLIN)
+        for source in (inbox, self._agent, self.node.workers):
+            self._events.register(source, select.EPOLLIN)
         try:
             with suppress(EOFError):
                 while True:
-                    events.poll(self._wait_ms())
+                    self._events.poll(self._wait())
                     for number in inbox.take():
                         if number in STOP_SIGNALS:
                             self._agent.send(Signalled(number))
                     for message in self._agent.receive():
                         self._obey(message)
-                    if self._workers:
-                        self._advance(self._workers)
+                    self._advance()
         finally:
-            if self._workers:
-                self._clear(self._workers)
+            self.node.warmth.discard()
+            if self._current:
+                self._current.clear()
+            else:
+                kill_descendants(self.node.survivors)
+                self.node.workers.collect()
 
-    def _wait_ms(self) -> float | None:
-        if self._deadline is None:
+    @property
+    def _current(self) -> Generation | None:
+        return None if self._generation is None or self._generation.cleared else self._generation
+
+    def _wait(self) -> float | None:
+        times = [self.node.warmth.wake_at, self._current.wake_at if self._current else None]
+        if not any(times):
             return None
-        return 1000 * min(max(self._deadline - time.monotonic(), 0), _LONGEST_WAIT)
+        return min(max(min(filter(None, times)) - time.monotonic(), 0), _LONGEST_WAIT)
 
     def _obey(self, message: Message) -> None:
         # Any other command has crossed `Cleared` on the way, and has nothing left to act on.
-        match message, self._workers:
+        match message, self._current:
+            case Prepare(program, environment, options), None:
+                self.node.warmth.prepare(program, environment, options)
             case Start() as start, None:
-                self._start(start)
-            case Forward(number), Workers() as workers:
-                workers.send_signal(number)
-            case Stop(number, grace), Workers() as workers:
-                workers.send_signal(number)
-                workers.send_signal(signal.SIGCONT)  # A suspended process handles nothing.
-                self._deadline, self._sent = time.monotonic() + grace, number
-            case Kill(), Workers() as workers:
-                self._clear(workers)
+                if isinstance(start.program, list):  # TRANSITION
+                    start = _from_command(start)
+                self._generation = Generation(self.node, start)
+                self._generation.advance()  # A cold start is over before the next command.
+            case Replace(rank, overrides), Generation() as generation:
+                generation.replace(rank, overrides)
+            case KillWorker(rank), Generation() as generation:
+                generation.kill_worker(rank)
+            case Forward(number), Generation() as generation:
+                generation.forward(number)
+            case Stop(number, grace), Generation() as generation:
+                generation.stop(number, grace)
+            case Kill(), Generation() as generation:
+                generation.clear()
 
-    def _start(self, start: Start) -> None:
-        self._workers = Workers()
-        program = start.program
-        if isinstance(program, list):
-            command = program
+    def _advance(self) -> None:
+        if self._current:
+            self._current.advance()
         else:
-            how = {"executable": [], "module": [program.python, "-u", "-m"]}
-            command = [*how.get(program.kind, [program.python, "-u"]), program.target]
-            command += program.arguments
-        for rank, overrides in enumerate(start.overrides):
-            try:
-                self._workers.start(rank, command, start.environment | overrides)
-            except OSError as error:
-                reason = f"cannot start {command[0]!r} as rank {rank}: {error.strerror}"
-                self._agent.send(StartFailed(reason))
-                return
+            self.node.workers.collect()
+            self.node.warmth.supply()
+        for trouble in self.node.logs.troubles():
+            self._agent.send(Notice(trouble))
 
-    def _advance(self, workers: Workers) -> None:
-        for exited in workers.reap():
-            self._agent.send(exited)
-        if self._deadline is None:
-            return
-        if not has_children():
-            self._clear(workers)
-        elif time.monotonic() >= self._deadline:
-            self._agent.send(Overdue())
-            self._clear(workers)
-        elif self._sent is not None and not workers.running:
-            # Only now, because a worker may need its daemons in order to stop.
-            workers.terminate_leftovers(self._sent)
-            self._sent = None
 
-    def _clear(self, workers: Workers) -> None:
-        survivors = kill_descendants()
-        for exited in workers.reap():
-            self._agent.send(exited)
-        workers.close()
-        self._workers = self._deadline = self._sent = None
-        self._agent.send(Cleared(survivors))
+def _from_command(start):  # type: ignore  # TRANSITION
+    from dataclasses import replace
+
+    from stagewire.elastic.options import Program
+
+    c = start.program
+    if c[1:3] == ["-u", "-m"]:
+        return replace(start, program=Program(c[3], c[4:], "module", c[0]))
+    if c[1:2] == ["-u"]:
+        return replace(start, program=Program(c[2], c[3:], "script", c[0]))
+    return replace(start, program=Program(c[0], c[1:], "executable"))

@@ -98,6 +98,11 @@ class Output:
     #: ${role_name}.
     prefix: str = "[${hostname} rank ${rank}] "
 
+    def diverts(self, stream: int) -> bool:
+        """Whether any rank's `stream` goes to a file."""
+        choices = (self.redirects, self.tee)
+        return any(n & stream for c in choices for n in (c.everyone, *c.by_rank.values()))
+
 
 def new_log_directory(log_dir: str | None, run_id: str) -> str:
     """Makes a job's own directory under `--log-dir`, or a temporary one. Raises `OSError`."""
@@ -112,8 +117,8 @@ class WorkerOptions:
     """How the keeper treats the workers. It is the same in every generation."""
 
     output: Output = field(default_factory=Output)
-    #: Seconds that a worker may go without calling `heartbeat.progress`, from its first call or
-    #: the first call of any worker on this node. None sets no deadline.
+    #: Seconds that a worker may go without calling `heartbeat.progress`, from its first call on.
+    #: None sets no deadline.
     progress_deadline: float | None = None
     #: One of `NUMA_BINDINGS`. Where the topology cannot be read, the answer is `StartFailed`.
     numa_binding: str | None = None

@@ -1,4 +1,4 @@
-"""One generation's worker processes: starting them, signalling them, and seeing them end.
+"""The running worker processes: signalling them, and seeing them raise and end in the true order.
 
 Each worker leads a session of its own. The terminal's Ctrl-C therefore reaches the agent alone,
 which forwards it once, and a worker can read the inherited terminal without being stopped as a
@@ -8,97 +8,135 @@ background job.
 import os
 import select
 import signal
-import subprocess
-from collections.abc import Mapping, Sequence
-from functools import partial
-from typing import NamedTuple
+from collections.abc import Callable, Container
+from dataclasses import dataclass, field
 
 from stagewire.elastic import linux
 from stagewire.elastic.descendants import descendants, send_signal
-from stagewire.elastic.messages import Exited
+from stagewire.elastic.evidence import ErrorPipe, memory_kills, recorded_error
+from stagewire.elastic.messages import Exited, Raised
 
 
-class _Worker(NamedTuple):
+@dataclass
+class Worker:
     rank: int
-    process: "subprocess.Popen[bytes]"
+    pid: int
+    errors: ErrorPipe
+    #: Its TORCHELASTIC_ERROR_FILE.
+    record: str
+    memory_kills: int = field(default_factory=memory_kills)
+    pidfd: int | None = None
+    has_raised: bool = False
 
 
 class Workers:
-    """For a single-threaded process that adopts orphans and has no other children."""
+    """For a process that adopts orphans, and leaves all reaping to this."""
 
-    def __init__(self) -> None:
-        self._running: dict[int, _Worker] = {}
+    def __init__(self, on_other_death: Callable[[int], None]) -> None:
+        self._on_other_death = on_other_death
+        self.running: dict[int, Worker] = {}
         # Every worker's process group, which may outlive it.
         self._groups: set[int] = set()
-        # `wait` reports deaths in order of birth. epoll reports them in the order that they
-        # happened, which tells a cause from its consequences.
-        self._deaths = select.epoll()
-        self._pid_of_descriptor: dict[int, int] = {}
+        # `wait` reports deaths in order of birth. epoll reports deaths and exceptions in the
+        # order that they happened, which tells a cause from its consequences.
+        self._events = select.epoll()
+        self._by_descriptor: dict[int, Worker] = {}
 
-    @property
-    def running(self) -> bool:
-        return bool(self._running)
+    def fileno(self) -> int:
+        return self._events.fileno()
 
-    def start(self, rank: int, command: Sequence[str], environment: Mapping[str, str]) -> None:
-        process = subprocess.Popen(
-            command,
-            env=environment,
-            start_new_session=True,
-            # Ours all close on exec. The user's, such as a shell's `<(...)`, pass through.
-            close_fds=False,
-            preexec_fn=partial(linux.die_with, os.getpid()),
-        )
-        self._running[process.pid] = _Worker(rank, process)
-        self._groups.add(process.pid)
-        if (descriptor := linux.open_pidfd(process.pid)) is not None:
-            self._pid_of_descriptor[descriptor] = process.pid
-            self._deaths.register(descriptor, select.EPOLLIN)
+    def add(self, worker: Worker) -> None:
+        self.running[worker.pid] = worker
+        self._groups.add(worker.pid)
+        worker.pidfd = linux.open_pidfd(worker.pid)
+        for descriptor in (worker.errors.fileno(), worker.pidfd):
+            if descriptor is not None:
+                self._by_descriptor[descriptor] = worker
+                self._events.register(descriptor, select.EPOLLIN)
 
-    def reap(self) -> list[Exited]:
-        """Collects every child that has ended, and returns the workers in order of death."""
-        exits = []
-        while ended := _ended_child():
-            for pid in self._ended_in_order() or [ended]:
-                if worker := self._running.pop(pid, None):
-                    exits.append(Exited(worker.rank, pid, worker.process.wait()))
-                else:
-                    os.waitpid(pid, 0)
-        return exits
+    def collect(self) -> list[Raised | Exited]:
+        """Reaps every child that has ended, and returns what has happened to workers, in order."""
+        reports: list[Raised | Exited] = []
+        while True:
+            ended = _ended_child()
+            for descriptor, _ in self._events.poll(0):
+                if worker := self._by_descriptor.get(descriptor):
+                    reports += self._reap(worker) if descriptor == worker.pidfd else _hear(worker)
+            if ended is None:
+                return reports
+            if ended in self.running:
+                reports += self._reap(self.running[ended])
+            elif ended == _ended_child():
+                self._on_other_death(ended)
+                os.waitpid(ended, 0)
 
     def send_signal(self, number: int) -> None:
         """Signals the workers' process groups, as a terminal would, so wrappers hide nothing."""
-        groups = set(self._running)
-        if groups != self._groups:
-            # The number of a group that has emptied may belong to a stranger by now.
-            groups |= self._groups & {process.group for process in descendants()}
-        for group in groups:
+        for group in self.running:
             send_signal(-group, number)
+        # The number of a group that has emptied may belong to a stranger by now.
+        if left := [group for group in self._groups - self.running.keys() if _exists(group)]:
+            for group in {process.group for process in descendants()}.intersection(left):
+                send_signal(-group, number)
 
-    def terminate_leftovers(self, already_sent: int) -> None:
+    def terminate_leftovers(self, already_sent: int, spare: Container[int]) -> None:
         """Sends SIGTERM to the descendants that the workers' stop signal did not reach.
 
         Those are daemons, which have left the group, and a shell's background commands, which
         ignore SIGINT. The rest may be saving their work and are not disturbed twice.
         """
-        for process in descendants():
+        for process in descendants(spare):
             if process.group not in self._groups or process.ignores(already_sent):
                 send_signal(process.pid, signal.SIGTERM)
                 send_signal(process.pid, signal.SIGCONT)
 
-    def close(self) -> None:
-        for descriptor in self._pid_of_descriptor:
-            os.close(descriptor)
-        self._deaths.close()
+    def forget(self) -> None:
+        """Ends a generation, giving up on any worker that could not be killed."""
+        for worker in list(self.running.values()):
+            self._release(worker)
+        self._groups.clear()
 
-    def _ended_in_order(self) -> list[int]:
-        pids = []
-        for descriptor, _ in self._deaths.poll(0):
-            self._deaths.unregister(descriptor)
-            os.close(descriptor)
-            pid = self._pid_of_descriptor.pop(descriptor)
-            if pid in self._running:
-                pids.append(pid)
-        return pids
+    def _reap(self, worker: Worker) -> list[Raised | Exited]:
+        pid, status = os.waitpid(worker.pid, os.WNOHANG)
+        if not pid:  # A debugger is attached, and hears of the death first. SIGCHLD follows.
+            self._unwatch(worker.pidfd)
+            return []
+        status = os.waitstatus_to_exitcode(status)
+        reports = _hear(worker)
+        if status and not worker.has_raised:
+            reports += filter(None, [recorded_error(worker.record, worker.rank, pid)])
+        was_killed = status in (-signal.SIGKILL, 128 + signal.SIGKILL)
+        out_of_memory = was_killed and memory_kills() > worker.memory_kills
+        self._release(worker)
+        return [*reports, Exited(worker.rank, pid, status, out_of_memory)]
+
+    def _release(self, worker: Worker) -> None:
+        del self.running[worker.pid]
+        self._unwatch(worker.errors.fileno())
+        self._unwatch(worker.pidfd)
+        worker.errors.close()
+        if worker.pidfd is not None:
+            os.close(worker.pidfd)
+
+    def _unwatch(self, descriptor: int | None) -> None:
+        if descriptor is not None and self._by_descriptor.pop(descriptor, None):
+            self._events.unregister(descriptor)
+
+
+def _hear(worker: Worker) -> list[Raised | Exited]:
+    raised = worker.errors.read(worker.rank, worker.pid)
+    if raised is None or worker.has_raised:
+        return []
+    worker.has_raised = True
+    return [raised]
+
+
+def _exists(group: int) -> bool:
+    try:
+        os.killpg(group, 0)
+    except OSError:
+        return False
+    return True
 
 
 def _ended_child() -> int | None:
