@@ -15,7 +15,7 @@ from stagewire.pipeline.simulator import Load
 
 # Orders of magnitude, in seconds and bytes. Timelines of real steps replace them.
 _FORWARD_PER_WEIGHT = 1e-8  # A few hundred tokens on one core.
-_PER_PASS = 30e-6
+_PER_PASS = 50e-6
 _PER_MESSAGE = 20e-6
 _PER_BYTE = 2e-10
 _TYPICAL_MESSAGE = 256 * 1024
@@ -64,7 +64,8 @@ def merge(costs: Sequence[Cost], cuts: Sequence[int]) -> list[Cost]:
 
 def nanoseconds(costs: Sequence[Cost]) -> list[int]:
     """Whole numbers to balance."""
-    return [round(sum(cost.seconds) * 1e9) for cost in costs]
+    times = [round(sum(cost.seconds) * 1e9) for cost in costs]
+    return times if any(times) else [1] * len(times)
 
 
 def halves(backward: float) -> tuple[float, float]:
@@ -72,10 +73,13 @@ def halves(backward: float) -> tuple[float, float]:
     return 0.55 * backward + _PER_HALF_OF_A_SPLIT, 0.5 * backward + _PER_HALF_OF_A_SPLIT
 
 
-def whole(input: float, weight: float) -> float:
-    """The expected time of a backward pass whose halves took this long."""
-    both = input + weight
-    return max(both / 2, (both - 2 * _PER_HALF_OF_A_SPLIT) / 1.05)
+def whole(forward: float, input: float, weight: float) -> float:
+    """The expected time of a backward pass that has only been run in halves.
+
+    It errs low, so that a split which is in fact wasteful is soon tried whole.
+    """
+    both = (input + weight - 2 * _PER_HALF_OF_A_SPLIT) / 1.05
+    return max(input, weight, min(both, 2 * forward))
 
 
 def expect(chunks: Sequence[Cost], placement: Placement) -> list[Load]:

@@ -23,18 +23,19 @@ from stagewire.pipeline.costs import (
     nanoseconds,
     peak_of_1f1b,
 )
-from stagewire.pipeline.ordering import best_order
+from stagewire.pipeline.ordering import MOST_EFFORT, best_order
 from stagewire.pipeline.schedule import Placement, in_a_v, in_rounds, named
 from stagewire.pipeline.simulator import simulate
 
 __all__ = ["Cost", "arrange", "best_cuts", "merge", "place", "predict"]
 
 # Simulation knows too little of traffic and of the code between layers to be trusted for less.
-_WORTH_A_V = 0.015
+_WORTH_A_V = 0.018
 _WORTH_AN_UNEVEN_CUT = 0.01
 # In passes played: for the order of one candidate, and for all the candidates of one placement.
-_EFFORT_OF_ONE = 2_000
-_EFFORT_OF_ALL = 40_000
+_EFFORT_OF_ONE = 8_000
+_EFFORT_OF_ALL = 160_000
+_EFFORT_PER_NANOSECOND = 0.001  # Of a step: a tiny model is not worth a search.
 
 
 def place(schedule: str, stages: int, chunks: int) -> Placement:
@@ -89,14 +90,21 @@ def arrange(
 
 
 def predict(
-    chunks: Sequence[Cost], placement: Placement, schedule: str, microbatches: int, memory: float
+    chunks: Sequence[Cost],
+    placement: Placement,
+    schedule: str,
+    microbatches: int,
+    memory: float,
+    effort: int = MOST_EFFORT,
 ) -> float:
     """How long a step would take, in seconds."""
     loads = expect(chunks, placement)
-    if schedule != "auto":
-        return simulate(named(schedule, placement, microbatches), placement, loads).duration
-    limit = memory_limit(chunks, max(placement) + 1, microbatches, memory)
-    return best_order(placement, loads, microbatches, limit, _EFFORT_OF_ONE).duration
+    if schedule == "auto":
+        limit = memory_limit(chunks, max(placement) + 1, microbatches, memory)
+        order = best_order(placement, loads, microbatches, limit, most_effort=effort).schedule
+    else:
+        order = named(schedule, placement, microbatches)
+    return simulate(order, placement, loads).duration
 
 
 def best_cuts(
@@ -108,7 +116,8 @@ def best_cuts(
     """
     stages, times = max(placement) + 1, nanoseconds(costs)
     peak = peak_of_1f1b(costs, stages, microbatches)
-    tries = _EFFORT_OF_ALL // max(_EFFORT_OF_ONE, 10 * len(placement) * microbatches)
+    effort = min(_EFFORT_OF_ALL, sum(times) * microbatches / stages * _EFFORT_PER_NANOSECOND)
+    tries = effort // max(_EFFORT_OF_ONE, 30 * len(placement) * microbatches)
 
     @cache
     def duration(cuts: tuple[int, ...]) -> float:
@@ -119,22 +128,23 @@ def best_cuts(
             and len(chunks) > stages
         ):
             return inf
-        return predict(chunks, placement, schedule, microbatches, memory)
+        return predict(chunks, placement, schedule, microbatches, memory, _EFFORT_OF_ONE)
 
     starts = [tuple(balance(times, len(placement)))]
     if placement == in_a_v(stages):
         starts.append(_fold(times, stages))
-    best = min(starts, key=duration)
-    while stages > 1:
+    best, before = min(starts, key=duration), None
+    while best != before:
+        before = best
         for cuts in _nudged(best, times):
             if duration.cache_info().currsize >= tries:
-                return duration(best), list(best)
+                break
             if duration(cuts) * (1 + _WORTH_AN_UNEVEN_CUT) < duration(best):
                 best = cuts
                 break
-        else:
-            break
-    return duration(best), list(best)
+    if duration(best) == inf or not tries:
+        return duration(best), list(best)
+    return predict(merge(costs, best), placement, schedule, microbatches, memory), list(best)
 
 
 def _fold(times: Sequence[int], stages: int) -> tuple[int, ...]:

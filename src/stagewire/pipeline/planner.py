@@ -10,9 +10,9 @@ from collections.abc import Sequence
 from statistics import median_low
 
 from stagewire.pipeline.costs import Cost, check_memory, expect, halves, memory_limit, whole
-from stagewire.pipeline.ordering import Order, best_order, handicap
-from stagewire.pipeline.schedule import B, F, I, Placement, Schedule, W, named
-from stagewire.pipeline.simulator import Load, simulate
+from stagewire.pipeline.ordering import Order, best_order, score
+from stagewire.pipeline.schedule import B, F, I, Pass, Placement, Schedule, W, named
+from stagewire.pipeline.simulator import Load
 from stagewire.pipeline.timeline import Timeline, count_microbatches, latencies, typical_times
 
 # The first step is never observed: it allocates, connects and compiles.
@@ -41,14 +41,16 @@ class Planner:
         self._loads = expect(costs, placement)
         self._orders: dict[int, Order] = {}
         self._steps = 0
-        self._observed: deque[list[Load]] = deque(maxlen=_WINDOW)
-        # The latest measure of a chunk's input and weight passes, in multiples of its forward pass.
-        self._halves: dict[int, tuple[float, float]] = {}
+        # For each step and chunk, the times of its passes and the latency to the next chunk.
+        self._observed: deque[list[tuple[dict[Pass, float], float]]] = deque(maxlen=_WINDOW)
+        # Each kind of pass as last seen, in multiples of the chunk's forward pass. Without this, a
+        # split that proved slow would look good again as soon as it was given up.
+        self._ratios: list[dict[Pass, float]] = [{} for _ in placement]
 
     def schedule(self, microbatches: int) -> Schedule:
         order = self._orders.get(microbatches)
         if order is None:
-            order = self._orders[microbatches] = self._plan(self._loads, microbatches)
+            order = self._orders[microbatches] = self._plan(microbatches)
         if self._asked == "auto":
             self.name = f"auto ({order.name})"
         return order.schedule
@@ -65,56 +67,48 @@ class Planner:
         microbatches = count_microbatches(timelines)
         if not microbatches:
             return
-        self._observed.append(self._measure(timelines))
-        if not _decides_after(self._steps):
-            return
-        loads = [
-            Load(*map(median_low, zip(*samples, strict=True)))
-            for samples in zip(*self._observed, strict=True)
+        self._observed.append(
+            list(zip(typical_times(timelines), latencies(timelines), strict=True))
+        )
+        if _decides_after(self._steps):
+            self._decide(microbatches)
+
+    def _decide(self, microbatches: int) -> None:
+        for chunk, ratios in enumerate(self._ratios):
+            seen = [times for times, _ in (step[chunk] for step in self._observed) if times[F]]
+            for kind in B, I, W:
+                if samples := [times[kind] / times[F] for times in seen if kind in times]:
+                    ratios[kind] = median_low(samples)
+        steps = [[self._load(c, *chunk) for c, chunk in enumerate(step)] for step in self._observed]
+        current = self._orders.get(microbatches) or self._plan(microbatches)
+        self._loads = [
+            Load(*map(median_low, zip(*loads, strict=True))) for loads in zip(*steps, strict=True)
         ]
-        current = self._orders.get(microbatches) or self._plan(self._loads, microbatches)
-        challenger = self._plan(loads, microbatches)
+        challenger = self._plan(microbatches, current)
         margin = _EARLY_MARGIN if self._steps in _EARLY_DECISIONS else _LATE_MARGIN
         if all(
-            self._score(challenger, sample) * (1 + margin) < self._score(current, sample)
-            for sample in self._observed
+            score(challenger, self._placement, loads) * (1 + margin)
+            < score(current, self._placement, loads)
+            for loads in steps
         ):
             self._orders = {microbatches: challenger}
         elif self._steps == _EARLY_DECISIONS[0]:
             self._orders = {microbatches: current}  # Any others were planned from guesses.
-        self._loads = loads
 
-    def _plan(self, loads: Sequence[Load], microbatches: int) -> Order:
+    def _plan(self, microbatches: int, *known: Order) -> Order:
         if self._asked != "auto":
-            return Order(self._asked, named(self._asked, self._placement, microbatches), 0.0)
+            return Order(self._asked, named(self._asked, self._placement, microbatches))
         limit = memory_limit(self._costs, self._stages, max(1, microbatches), self._memory)
-        return best_order(self._placement, loads, microbatches, limit)
+        return best_order(self._placement, self._loads, microbatches, limit, known)
 
-    def _score(self, order: Order, loads: Sequence[Load]) -> float:
-        return simulate(order.schedule, self._placement, loads).duration * handicap(order)
-
-    def _measure(self, timelines: Sequence[Timeline]) -> list[Load]:
-        """One step's loads. A chunk may have run its backward passes all whole, or all split."""
-        loads = []
-        for chunk, (times, latency) in enumerate(
-            zip(typical_times(timelines), latencies(timelines), strict=True)
-        ):
-            forward = times[F]
-            if I in times:
-                input, weight = times[I], times[W]
-                if forward:
-                    self._halves[chunk] = input / forward, weight / forward
-                backward = times.get(B, whole(input, weight))
-            elif chunk in self._halves:
-                # Or a split that proved slow would look good again as soon as it was given up.
-                input, weight = (forward * share for share in self._halves[chunk])
-                backward = times[B]
-            else:
-                input, weight = halves(backward := times[B])
-            # Noise must not make splitting look like a saving in itself.
-            weight = max(weight, backward - input)
-            loads.append(Load(forward, backward, input, weight, self._loads[chunk].held, latency))
-        return loads
+    def _load(self, chunk: int, times: dict[Pass, float], latency: float) -> Load:
+        """In any one step, a chunk may have run its backward passes all whole, or all split."""
+        times = {kind: times[F] * ratio for kind, ratio in self._ratios[chunk].items()} | times
+        input, weight = (times[I], times[W]) if I in times else halves(times[B])
+        backward = times[B] if B in times else whole(times[F], input, weight)
+        # Noise must not make splitting look like a saving in itself.
+        weight = max(weight, backward - input)
+        return Load(times[F], backward, input, weight, self._loads[chunk].held, latency)
 
 
 def _decides_after(step: int) -> bool:

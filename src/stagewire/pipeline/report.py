@@ -175,7 +175,7 @@ def _spread(
     measured = []
     bounds = pairwise([0, *cuts, len(costs)])
     for (start, end), times in zip(bounds, typical_times(timelines), strict=True):
-        backward = times[B] if B in times else whole(times[I], times[W])
+        backward = times[B] if B in times else whole(times[F], times[I], times[W])
         expected = [sum(cost.seconds) for cost in costs[start:end]]
         total = sum(expected)
         for cost, seconds in zip(costs[start:end], expected, strict=True):

@@ -85,6 +85,10 @@ def forwards_first(actions: Iterable[Action]) -> Program:
     return tuple(sorted(actions, key=lambda action: action.kind is not F))
 
 
+def count_splits(schedule: Schedule) -> int:
+    return sum([action.kind is W for program in schedule for action in program])
+
+
 def gpipe(stages: int, microbatches: int) -> Schedule:
     """Every forward pass, then every backward pass. Each stage holds all the micro-batches."""
     return tuple(map(forwards_first, one_forward_one_backward(stages, microbatches)))
