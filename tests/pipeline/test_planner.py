@@ -6,6 +6,7 @@ from itertools import combinations, pairwise
 import pytest
 
 from stagewire.pipeline.balance import balance
+from stagewire.pipeline.costs import expect
 from stagewire.pipeline.ordering import best_order
 from stagewire.pipeline.placement import Cost, arrange, merge, place
 from stagewire.pipeline.planner import Planner
@@ -73,12 +74,14 @@ def test_64_stages_are_planned_within_the_memory_of_1f1b():
 
 
 def test_more_memory_buys_a_shorter_step():
+    placement, costs = in_rounds(4), [Cost(1, 0.001, 0.002, held=1)] * 4
+    loads = expect(costs, placement)
     results = [
-        simulate(Planner("auto", in_rounds(4), [BLOCK] * 4, memory).schedule(12), in_rounds(4))
+        simulate(Planner("auto", placement, costs, memory).schedule(12), placement, loads)
         for memory in (0.01, 0.5, 1, float("inf"))
     ]
     assert [max(result.peaks) for result in results[:3]] == [1, 2, 4]
-    assert results[0].duration > results[1].duration > results[2].duration >= results[3].duration
+    assert results[0].duration > results[1].duration > results[2].duration > results[3].duration
 
 
 @pytest.mark.parametrize(("work", "microbatches"), [(4160, 16), (65_792, 16), (512, 8), (0, 8)])

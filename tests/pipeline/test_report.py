@@ -89,10 +89,3 @@ def test_layer_names_stay_text(tmp_path):
     assert len(svg.findall("{*}rect/{*}title")) == sum(map(len, schedule))
     with pytest.raises(ValueError, match=r"must end in \.svg"):
         report.save_picture(tmp_path / "step.png")
-
-
-def test_a_report_before_any_step_says_so(tmp_path):
-    report, _ = reports([[], []])
-    assert str(report) == "No step has run yet."
-    with pytest.raises(ValueError, match="after a step"):
-        report.save_picture(tmp_path / "step.svg")

@@ -32,8 +32,6 @@ def table(report: "Report") -> "RenderableType":
     from rich.table import Table
     from rich.text import Text
 
-    if not report.duration:
-        return Text("No step has run yet.")
     rows = Table("stage", box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     rows.add_column("layers", overflow="fold")
     for heading in "compute", "waiting", "micro-batches held", "peak memory":
@@ -92,8 +90,6 @@ def trace(report: "Report") -> str:
 
 def picture(report: "Report") -> str:
     """A row for each rank, and in it a box for each pass that shows the micro-batch's number."""
-    if not report.duration:
-        raise ValueError("there is nothing to draw: ask for the report after a step")
     row = max(_BAR + 18, 30 + 15 * max(len(stage.chunks) for stage in report.stages))
     bottom = _TOP + row * len(report.stages)
     height, span_width = bottom + 62, _WIDTH - _MARGIN - _LEFT

@@ -91,18 +91,18 @@ def make_report(
     microbatches: int,
     memory: float,
 ) -> Report:
-    """Joint. `layers` are the runs that cannot be cut, and `cuts` index them."""
+    """Joint, after a step. `layers` are the runs that cannot be cut, and `cuts` index them."""
     ahead = _clock_ahead_of_rank_0(group)
     shared = [span._replace(start=span.start - ahead, end=span.end - ahead) for span in timeline]
     # With uneven batches, replicas may have run different orders. The report names the first's.
     gathered = group.gather((shared, _peak_memory(), schedule_name))
     schedule_name = gathered[0][2]
-    begin = min((spans[0].start for spans, _, _ in gathered if spans), default=0.0)
+    begin = min(spans[0].start for spans, _, _ in gathered if spans)
     timelines = [
         [Span(action, start - begin, end - begin, waited) for action, start, end, waited in spans]
         for spans, _, _ in gathered
     ]
-    duration = max((spans[-1].end for spans in timelines if spans), default=0.0)
+    duration = max(spans[-1].end for spans in timelines if spans)
 
     names = [name for name, _ in layers]
     chunks = [tuple(names[start:end]) for start, end in pairwise([0, *cuts, len(names)])]
@@ -129,7 +129,7 @@ def make_report(
         schedule=schedule_name,
         microbatches=count or microbatches,
         duration=duration,
-        bubble=sum(stage.waiting for stage in stages) / (duration * len(stages) or 1),
+        bubble=sum(stage.waiting for stage in stages) / (duration * len(stages)),
         stages=tuple(stages),
         split=tuple(names[cut] for cut in cuts),
         better_split=better,
