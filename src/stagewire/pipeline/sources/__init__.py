@@ -1,0 +1,1 @@
+"""Where a model's first values come from: files that others wrote, and its own initialisers."""
