@@ -122,5 +122,5 @@ def assert_exact(model, batches, *, replicas=1, loss_of=None, tolerance=None, **
     bounds = {} if tolerance is None else {"atol": tolerance, "rtol": tolerance}
     for found_losses, _ in results:
         torch.testing.assert_close(found_losses, losses, equal_nan=True, **bounds)
-    torch.testing.assert_close(found, wanted, **bounds)
+    torch.testing.assert_close(found, wanted, equal_nan=True, **bounds)
     return results[0][1]

@@ -90,7 +90,11 @@ class Batch:
 
     def call_on(self, rows: Sequence[int]) -> Call:
         """The arguments for any rows of all that was passed, in any order."""
-        return self._call(self._inputs.select(rows))
+        return self._call([self.input_on(i, rows) for i in range(len(self._inputs.tensors))])
+
+    def input_on(self, place: int, rows: Sequence[int]) -> Tensor:
+        """One tensor of `call_on(rows)`, by its place in the call when that is taken apart."""
+        return self._inputs.select(place, rows)
 
     def rows(self, microbatch: int) -> range:
         start = self._start + sum(self.sizes[:microbatch])
@@ -148,9 +152,9 @@ class _Rows:
         ]
         return zip(*columns, strict=True)
 
-    def select(self, rows: Sequence[int]) -> list[Tensor]:
-        pairs = zip(self.tensors, self._has_rows, strict=True)
-        return [tensor[list(rows)] if has_rows else tensor.clone() for tensor, has_rows in pairs]
+    def select(self, place: int, rows: Sequence[int]) -> Tensor:
+        tensor = self.tensors[place]
+        return tensor[list(rows)] if self._has_rows[place] else tensor.clone()
 
 
 def _even_parts(total: int, count: int) -> list[int]:

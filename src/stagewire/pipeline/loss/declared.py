@@ -6,7 +6,16 @@ from typing import Any
 
 from torch import Tensor
 
-from stagewire.pipeline.loss.protocol import Gather, Scale, Seeds, Shares, StepLoss, trained_nothing
+from stagewire.pipeline.loss.output import find_loss
+from stagewire.pipeline.loss.protocol import (
+    Collector,
+    Gather,
+    Scale,
+    Seeds,
+    Shares,
+    StepLoss,
+    trained_nothing,
+)
 from stagewire.pipeline.microbatch import Batch
 
 Normalizer = Callable[..., Any] | str
@@ -59,6 +68,30 @@ class DeclaredStep(StepLoss):
         if self._training and any(self._weights) and not self._shares.had_gradient:
             raise trained_nothing()
         return self._shares.total()
+
+
+class DeclaredOutput(Collector):
+    """The loss in `evaluate`'s output. A call without one, as for logits, needs no normalizer."""
+
+    def __init__(self, normalizer: Normalizer, batch: Batch, gather: Gather) -> None:
+        self._normalizer = normalizer
+        self._batch = batch
+        self._gather = gather
+        self._losses: list[Tensor] = []
+
+    def forward(self, microbatch: int, output: Any) -> None:
+        if (loss := find_loss(output)) is not None:
+            self._losses.append(loss)
+
+    def finish(self) -> Tensor | None:
+        if not all(self._gather(len(self._losses) == len(self._batch.sizes))):
+            return None
+        step = DeclaredStep(
+            lambda loss, _: loss, self._normalizer, self._batch, self._gather, training=False
+        )
+        for microbatch, loss in enumerate(self._losses):
+            step.forward(microbatch, loss)
+        return step.finish()
 
 
 def _counts(normalizer: Callable[..., Any], batch: Batch) -> list[Any]:

@@ -1,0 +1,254 @@
+"""Gets the whole batch's loss and gradients out of a model that computes its own loss.
+
+Each backward pass starts at the terms of the loss, not at the loss: seeded with the derivatives of
+the whole batch's formula, they give exact gradients, and a masked micro-batch gives no NaN. If
+those derivatives need only counts that can be predicted, backward passes start at once. If not,
+they wait until every micro-batch's terms are known.
+"""
+
+import math
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from stagewire.pipeline.loss.formula import Formula, Term, refusal
+from stagewire.pipeline.loss.output import require_loss
+from stagewire.pipeline.loss.probe import Findings, Rule
+from stagewire.pipeline.loss.protocol import (
+    Gather,
+    Notices,
+    Scale,
+    Seeds,
+    StepLoss,
+    trained_nothing,
+)
+from stagewire.pipeline.loss.tape import Tape
+from stagewire.pipeline.microbatch import Batch, Call
+
+_ADDED = (Rule.SUM, Rule.SIZE, Rule.RECIPROCAL)
+
+
+class _Report(NamedTuple):
+    """What one replica tells the others: for each term that it knows, what it adds to the total."""
+
+    signature: list[Any]
+    samples: int
+    amounts: dict[int, float]
+
+
+class OwnLoss(StepLoss):
+    """Without `training` it only works out the value, and `finish` gives None if there is none."""
+
+    def __init__(
+        self,
+        batch: Batch,
+        findings: Findings,
+        gather: Gather,
+        notices: Notices,
+        scale: Scale | None = None,
+        *,
+        training: bool = True,
+    ) -> None:
+        self._batch = batch
+        self._findings = findings
+        self._gather = gather
+        self._notices = notices
+        self._scale = scale
+        self._training = training
+        self._tape = Tape()
+        self._formula: Formula | None = None
+        self._like = torch.empty(())
+        # By term: its value in the first micro-batch, and its amount, real or predicted, in each.
+        self._first: list[Tensor] = []
+        self._amounts: list[list[float]] = []
+        self._predicted: dict[int, list[float]] = {}
+        self._roots: dict[int, list[tuple[int, Tensor, float]]] = {}
+        self._derivatives: list[float] = []
+        self._samples = 0
+        self._totals: list[Tensor] | None = None
+        self._had_gradient = False
+        if training and not batch.sizes:  # The others cannot wait for this one to reach `finish`.
+            self.joined = any(self._gather(False))
+            self._gather(None)
+            self._totals = [] if self.joined else None
+
+    def watching(self, microbatch: int, call: Call) -> AbstractContextManager[Any]:
+        if not self._findings.has_loss:
+            return super().watching(microbatch, call)
+        self._tape = Tape(call if self._training and microbatch == 0 else None)
+        return self._tape
+
+    def forward(self, microbatch: int, output: Any) -> None:
+        if not self._findings.has_loss:
+            if self._training:
+                require_loss(output)
+                raise refusal("it has none in eval mode, where it could be checked")
+            return
+        loss = require_loss(output)
+        formula = Formula(self._tape.finish(loss), self._findings)
+        if self._formula is None:
+            self._begin(formula, loss)
+        elif formula.signature != self._formula.signature:
+            raise refusal(f"it is computed differently in micro-batches 0 and {microbatch}")
+        self._take(microbatch, formula)
+        if self._training and microbatch == 0:
+            self._plan(formula)
+        if self.joined and microbatch == len(self._batch.sizes) - 1:
+            self._totals = self._settle(formula)
+            self._derivatives = formula.derivatives(self._totals)
+        formula.forget_tensors()
+
+    def seeds(self, microbatch: int) -> Seeds:
+        assert self._formula is not None
+        share = self._batch.sizes[microbatch] / self._samples
+        roots, seeds = [], []
+        for index, root, factor in self._roots.pop(microbatch):
+            weight = 1.0 if self._formula.terms[index].rule in _ADDED else share
+            seed = torch.full_like(root, self._derivatives[index] * weight * factor)
+            roots.append(root)
+            seeds.append(seed if self._scale is None else self._scale(seed))
+        return roots, seeds
+
+    def finish(self) -> Tensor | None:
+        value = None
+        if self._formula is not None:
+            if self._training and not self._had_gradient:
+                raise trained_nothing()
+            value = self._formula.value(self._totals or self._settle(self._formula)).to(self._like)
+        elif self._totals is None:
+            self._gather(None)
+        found = [other for other in self._gather(value) if other is not None]
+        if self._training and not found:
+            raise ValueError("the batch is empty on every replica")
+        return found[0] if value is None and found else value
+
+    def _begin(self, formula: Formula, loss: Tensor) -> None:
+        self._formula, self._like = formula, loss.new_empty(())
+        self._amounts = [[] for _ in formula.terms]
+        for term in formula.terms:
+            is_flag = isinstance(v := term.scalar.value, Tensor) and v.dtype is torch.bool
+            dtype = torch.bool if is_flag else torch.float64
+            self._first.append(torch.tensor(term.scalar.number(), dtype=dtype, device="cpu"))
+            if term.rule is Rule.AUXILIARY:
+                self._note_auxiliary(term)
+        if self._findings.is_noisy or formula.unprobed:
+            self._notices.warn(
+                "unchecked",
+                "the model's loss draws random numbers or has terms only in training mode, so it "
+                "could not be checked that it adds up over micro-batches. Its sums and counts are "
+                "taken to do so. Declare normalizer= to say otherwise.",
+            )
+
+    def _take(self, microbatch: int, formula: Formula) -> None:
+        size, roots = self._batch.sizes[microbatch], []
+        for index, term in enumerate(formula.terms):
+            scalar, number = term.scalar, term.scalar.number()
+            if trains := _trains(term):
+                assert isinstance(scalar.value, Tensor)
+                roots.append((index, scalar.value, scalar.factor))
+            if term.rule is Rule.CONSTANT and not _agree(term, number, self._first[index].item()):
+                if not trains:
+                    raise refusal(_changes(term))
+                self._note_auxiliary(term)
+            if term.rule is Rule.RECIPROCAL:
+                amount = 1 / number if number else 0.0
+            elif term.rule in _ADDED:
+                amount = 0.0 if scalar.is_floor else number
+            else:
+                amount = number * size
+            self._amounts[index].append(amount)
+            if index in self._predicted and not _agree(
+                term, amount, self._predicted[index][microbatch], max(self._predicted[index])
+            ):
+                raise refusal(
+                    f"its count at {scalar.site} is {number:g} in micro-batch {microbatch}, and "
+                    "depends on more than that micro-batch's own samples"
+                )
+        self._roots[microbatch] = roots
+        self._had_gradient |= bool(roots)
+
+    def _plan(self, formula: Formula) -> None:
+        """Joint. Finds the derivatives now if every replica can predict what they depend on."""
+        predicted = {
+            index: amounts
+            for index, term in enumerate(formula.terms)
+            if (amounts := self._predict(term, self._amounts[index][0])) is not None
+        }
+        self.joined = any(self._gather(not formula.is_linear(predicted)))
+        if self.joined:
+            self._notices.warn(
+                "joined",
+                "the model's loss is not a plain sum of means, or its counts cannot be told from "
+                "the inputs. Backward passes will wait for the last forward pass, which is exact "
+                "but holds all micro-batches' activations at once.",
+            )
+        else:
+            self._predicted = predicted
+            self._derivatives = formula.derivatives(self._total(formula, predicted))
+
+    def _predict(self, term: Term, first: float) -> list[float] | None:
+        sizes, recipes = self._batch.sizes, self._tape.recipes
+        if _trains(term):
+            return None
+        by_size = term.rule is Rule.CONSTANT or (
+            term.rule is Rule.SIZE and not self._tape.irregular
+        )
+        if by_size or len(sizes) == 1:
+            return [first * size / sizes[0] for size in sizes]
+        if term.rule is not Rule.SUM or term.scalar.recipe is None or recipes is None:
+            return None
+        rest = recipes.predict(term.scalar.recipe, self._batch)
+        return None if rest is None else [first, *rest]
+
+    def _settle(self, formula: Formula) -> list[Tensor]:
+        return self._total(formula, dict(enumerate(self._amounts)))
+
+    def _total(self, formula: Formula, amounts: dict[int, list[float]]) -> list[Tensor]:
+        """Joint. Each term's value for the whole batch, or any value if it is not yet known."""
+        sums = {index: sum(column) for index, column in amounts.items()}
+        own = _Report(formula.signature, sum(self._batch.sizes), sums)
+        reports = [report for report in self._gather(own) if report is not None]
+        if any(report.signature != own.signature for report in reports):
+            raise refusal("it is computed differently on two replicas")
+        self._samples = sum(report.samples for report in reports)
+        totals = []
+        for index, (term, first) in enumerate(zip(formula.terms, self._first, strict=True)):
+            total = sum(report.amounts.get(index, math.nan) for report in reports)
+            if not all(index in report.amounts for report in reports):
+                total = 1.0
+            elif term.rule is Rule.RECIPROCAL:
+                total = 1 / total if total else 0.0
+            elif term.rule in _ADDED:
+                total = total or first.item()  # If every count is zero, its floor stands.
+            else:
+                total /= self._samples
+                is_fixed = term.rule is Rule.CONSTANT and index in self._predicted
+                if is_fixed and not _agree(term, total, first.item()):
+                    raise refusal(_changes(term))
+            totals.append(first.new_tensor(total))
+        return totals
+
+    def _note_auxiliary(self, term: Term) -> None:
+        self._notices.warn(
+            term.scalar.site,
+            f"the term of the model's loss at {term.scalar.site} mixes samples, as a balancing "
+            "loss does. It sees one micro-batch at a time and is averaged over them by samples, "
+            "so it will differ from the unsplit model's.",
+        )
+
+
+def _trains(term: Term) -> bool:
+    return isinstance(term.scalar.value, Tensor) and term.scalar.value.requires_grad
+
+
+def _agree(term: Term, ours: float, theirs: float, scale: float = 0.0) -> bool:
+    value, tolerance = term.scalar.value, 1e-5
+    if isinstance(value, Tensor) and value.dtype.is_floating_point:
+        tolerance = max(tolerance, 4 * torch.finfo(value.dtype).eps)
+    return math.isclose(ours, theirs, rel_tol=tolerance, abs_tol=tolerance * abs(scale))
+
+
+def _changes(term: Term) -> str:
+    return f"a coefficient at {term.scalar.site} changes from one micro-batch or replica to another"

@@ -1,0 +1,296 @@
+"""Watches a model's forward pass, to learn how it makes its loss.
+
+A loss is a small formula over scalars: sums over the batch, counts and constants. A mean is a sum
+divided by a count. The tape records that formula, which `formula` can then work out for the whole
+batch from the totals of its parts.
+"""
+
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
+from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
+
+from stagewire.pipeline.loss.recipes import Recipes, is_random
+from stagewire.pipeline.loss.reductions import LOSSES, count_labels, l1_weight, name_of, names
+from stagewire.pipeline.loss.steps import Step, leaves, substitute
+from stagewire.pipeline.microbatch import Call
+
+_LOSSES = {loss.__name__ for loss in LOSSES} | names("""
+    ctc_loss gaussian_nll_loss linear_cross_entropy triplet_margin_with_distance_loss""")
+_LABELS_AT = {"cross_entropy": 1, "nll_loss": 1, "linear_cross_entropy": 2}
+_REDUCTIONS = names("count_nonzero mean nansum sum")
+_METADATA = names("dim get is_contiguous is_floating_point len numel size stride")
+_CASTS = names("bfloat16 clone contiguous cpu cuda double float half to type type_as")
+_RESHAPES = names("reshape reshape_as squeeze view view_as")
+_JOINS = names("cat concat hstack stack")
+_READS = names("float index int item numpy tolist")
+_SELECTIONS = names("argwhere masked_select nonzero unique unique_consecutive")
+DIVISIONS = names("div divide idiv itruediv true_divide truediv")
+# A number given to one of these is an operand. To any other it is a dimension or an option.
+_ARITHMETIC = DIVISIONS | names("""
+    add clamp clamp_max clamp_min clip iadd imul isub mul multiply pow radd rdiv rmul rpow rsub
+    rtruediv sub subtract where""")
+
+
+class Kind(Enum):
+    SUM = "sum"
+    COUNT = "count"
+    """What a mean divides by."""
+    NUMBER = "number"
+    """A Python number."""
+    OPAQUE = "scalar"
+    """A scalar tensor that was made in some other way, or out of sight."""
+    OPERATION = "operation"
+
+
+@dataclass(eq=False)
+class Scalar(Step):
+    """A part of the formula, whose value in one micro-batch is `value * factor`."""
+
+    kind: Kind = Kind.OPERATION
+    name: str = ""
+    site: str = ""
+    value: Tensor | float = 0.0
+    """A tensor is a copy, which `loss += aux` cannot change and a backward pass can start from."""
+    factor: float = 1.0
+    recipe: Step | None = None
+    from_shape: bool = False
+    """Whether it is a Python number that may well be a size."""
+    is_floor: bool = False
+    """Whether it is what `max(count, 1)` or `count + 1e-8` made of a count of zero."""
+    reduced: bool = False
+    """Whether there is a sum in its history."""
+    mixed: bool = False
+    """Whether it sums values that another sum went into, as in `(x / mask.sum()).sum()`."""
+    in_mean: bool = False
+    extent: int = 0
+    """How many elements were summed."""
+    magnitude: float = 0.0
+    """While probing, the sum of their absolute values, which bounds the rounding error."""
+
+    def number(self) -> float:
+        value = self.value
+        return self.factor * float(value.detach() if isinstance(value, Tensor) else value)
+
+
+class Tape(TorchFunctionMode):
+    """One micro-batch's record. Given its `call`, it also keeps recipes for the counts."""
+
+    def __init__(self, call: Call | None = None, *, probing: bool = False) -> None:
+        super().__init__()
+        self.recipes = None if call is None else Recipes(call)
+        self.irregular = False
+        """Whether sizes or Python numbers may have depended on the values in a tensor."""
+        self.epsilon = 0.0
+        """While probing, that of the coarsest type in use."""
+        self._probing = probing
+        self._counts_read: set[float] = set()
+        # These hold their tensors, so that no id is reused.
+        self._scalars: dict[int, tuple[Tensor, tuple[int, bool], Scalar]] = {}
+        self._mixed: dict[int, Tensor] = {}
+        self._squeezed: dict[
+            int, Tensor
+        ] = {}  # One sample's value, which only looks like a scalar.
+
+    def finish(self, loss: Tensor) -> Scalar:
+        root = self._operand(loss, "the model's output")
+        for tensors in (self._scalars, self._mixed, self._squeezed):
+            tensors.clear()
+        if self.recipes is not None:
+            self.recipes.forget_tensors()
+        return root
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        name = name_of(func)
+        if name in _METADATA and not isinstance(answer := func(*args, **kwargs), Tensor):
+            return answer
+        tensors = [value for value in leaves((args, kwargs)) if isinstance(value, Tensor)]
+        recipes = self.recipes
+        step = None if recipes is None else recipes.prepare(name, func, args, kwargs, tensors)
+        operation = self._operation(name, func, args, kwargs, tensors)
+
+        result = func(*args, **kwargs)
+
+        if recipes is not None and step is not None:
+            recipes.record(step, args[0] if args else None, result)
+        self._note_irregularity(name, args, tensors, result)
+        if operation is not None and self._stays_in_formula(operation, tensors, result):
+            operation.writes = result is tensors[0] and self._known(result) is None
+            self._keep(result, operation)
+        elif isinstance(result, Tensor) and not result.ndim and tensors:
+            self._note_scalar(name, func, args, kwargs, tensors, result)
+        elif self._is_mixed(tensors):
+            changed = args[0] if name == "setitem" else result
+            self._mixed.update({id(t): t for t in leaves(changed) if isinstance(t, Tensor)})
+        if self._probing:
+            floats = [tensor.dtype for tensor in tensors if tensor.dtype.is_floating_point]
+            self.epsilon = max([self.epsilon, *(torch.finfo(dtype).eps for dtype in floats)])
+        return result
+
+    def _operation(
+        self, name: str, func: Any, args: Any, kwargs: dict[str, Any], tensors: list[Tensor]
+    ) -> Scalar | None:
+        """If this call is on scalars alone, its record. Made first, as it may work in place."""
+        if name in _CASTS:
+            tensors = tensors[:1]
+        if not tensors or not all(map(self._is_scalar, tensors)) or name in _READS:
+            return None
+        if name.startswith("new_") or name.endswith("_like") or is_random(name) or "out" in kwargs:
+            return None
+        site, name = _site(), name.removesuffix("_")
+
+        def record(value: Any) -> Any:
+            if isinstance(value, Tensor):
+                return self._operand(value, site)
+            if type(value) in (int, float) and name in _ARITHMETIC:
+                return Scalar(kind=Kind.NUMBER, name=name, site=site, value=value, from_shape=True)
+            return value
+
+        if name in _CASTS:  # The whole batch's formula is worked out in double precision.
+            name, func, args, kwargs = "clone", Tensor.clone, tensors, {}
+        args = substitute(args, record)
+        kwargs = {key: v if key == "alpha" else substitute(v, record) for key, v in kwargs.items()}
+        if name in DIVISIONS and len(args) == 2 and args[1].kind is Kind.NUMBER:
+            read, divisor = self._counts_read, args[1].number()
+            args[1].is_floor = (
+                0 in read and divisor not in read and 0 < divisor <= 1 and _is_zero(args[0])
+            )
+        operation = Scalar(func, args, kwargs, name=name, site=site)
+        operation.reduced = any(operand.reduced for operand in operation.operands())
+        if not torch.is_grad_enabled() and tensors[0].requires_grad:
+            return Scalar(Tensor.detach, (operation,), name="detach", reduced=operation.reduced)
+        return operation
+
+    def _stays_in_formula(self, operation: Scalar, tensors: list[Tensor], result: Any) -> bool:
+        if not isinstance(result, Tensor):
+            return False
+        if operation.name == "clone":
+            return result.dtype.is_floating_point or not tensors[0].dtype.is_floating_point
+        return result.numel() <= tensors[0].numel() or operation.name in _JOINS
+
+    def _note_scalar(
+        self,
+        name: str,
+        func: Any,
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        tensors: list[Tensor],
+        result: Tensor,
+    ) -> None:
+        """A call made a 0-d tensor out of the samples."""
+        is_loss = name in _LOSSES and func is getattr(F, name, None)
+        reduction = kwargs["reduction"] if is_loss else name
+        if reduction not in _REDUCTIONS and reduction != "batchmean":
+            if name in _RESHAPES or any(id(tensor) in self._squeezed for tensor in tensors):
+                self._squeezed[id(result)] = result
+            return
+        if is_loss and _has_unknown_divisor(func, kwargs):
+            return
+        site = _site()
+        total = Scalar(kind=Kind.SUM, name=name, site=site, reduced=True, extent=tensors[0].numel())
+        total.mixed = self._is_mixed(tensors)
+        if self._probing and not is_loss and result.dtype.is_floating_point:
+            total.magnitude = float(tensors[0].abs().nansum(dtype=torch.float32))
+        self._keep(result, total)
+        if not reduction.endswith("mean"):
+            total.recipe = None if self.recipes is None else self.recipes.of(result)
+            return
+        count = self._count(name, args, kwargs, tensors[0], site)
+        total.in_mean, total.factor = True, count.number()
+        if not total.factor:
+            # The mean of nothing is NaN, but its sum is sound. That is computed outside any hooks
+            # for recomputation, which would not repeat it.
+            with saved_tensors_hooks(Tensor.detach, lambda tensor: tensor):
+                summed = func(*args, **{**kwargs, "reduction": "sum"}) if is_loss else None
+                total.value, total.factor = tensors[0].sum() if summed is None else summed, 1.0
+        self._keep(result, Scalar(torch.div, (total, count), name="div", site=site, reduced=True))
+
+    def _count(
+        self, name: str, args: Sequence[Any], kwargs: dict[str, Any], first: Tensor, site: str
+    ) -> Scalar:
+        """What a mean divides by, up to a factor that is the same for all micro-batches."""
+        count = Scalar(kind=Kind.COUNT, name=name, site=site, in_mean=True)
+        if name not in _LABELS_AT or (labels := args[_LABELS_AT[name]]).dtype.is_floating_point:
+            count.value, count.from_shape = first.numel(), True
+            return count
+        ignored, weight = kwargs["ignore_index"], kwargs["weight"]
+        ignored = -100 if ignored is None else ignored
+        count.value = count_labels(ignored, weight, labels)
+        if self.recipes is not None and (recipe := self.recipes.of(labels)) is not None:
+            count.recipe = Step(count_labels, (ignored, weight, recipe))
+        return count
+
+    def _note_irregularity(
+        self, name: str, args: Sequence[Any], tensors: list[Tensor], result: Any
+    ) -> None:
+        if name in _READS and not isinstance(result, Tensor):
+            self.irregular = True
+            if isinstance(result, int | float):
+                self._counts_read.add(result)
+            if self.recipes is not None and name != "numpy":
+                self.recipes.note_read(result)
+        elif name == "getitem" and len(tensors) > 1:
+            if any(index.dtype is torch.bool or not index.ndim for index in tensors[1:]):
+                self.irregular = True
+                self._counts_read.update(result.shape[:1])
+        elif name in _SELECTIONS or (name == "where" and len(args) == 1):
+            self.irregular = True
+
+    def _known(self, tensor: Tensor) -> Scalar | None:
+        known = self._scalars.get(id(tensor))
+        return known[2] if known is not None and known[1] == _state(tensor) else None
+
+    def _is_scalar(self, tensor: Tensor) -> bool:
+        if id(tensor) in self._scalars:
+            return not tensor.ndim or self._known(tensor) is not None
+        return not tensor.ndim and id(tensor) not in self._squeezed
+
+    def _is_mixed(self, tensors: list[Tensor]) -> bool:
+        return any(
+            id(tensor) in self._mixed or ((known := self._known(tensor)) and known.reduced)
+            for tensor in tensors
+        )
+
+    def _operand(self, tensor: Tensor, site: str) -> Scalar:
+        return self._known(tensor) or self._keep(tensor, Scalar(kind=Kind.OPAQUE, site=site))
+
+    def _keep(self, tensor: Tensor, scalar: Scalar) -> Scalar:
+        scalar.value = tensor.clone()
+        self._scalars[id(tensor)] = tensor, _state(tensor), scalar
+        return scalar
+
+
+def _state(tensor: Tensor) -> tuple[int, bool]:
+    """Changes if something out of sight writes to it, or an `autograd.Function` returns it."""
+    return 0 if tensor.is_inference() else tensor._version, tensor.requires_grad
+
+
+def _is_zero(scalar: Scalar) -> bool:
+    return not (scalar.value.any() if isinstance(scalar.value, Tensor) else scalar.value)
+
+
+def _has_unknown_divisor(func: Any, kwargs: dict[str, Any]) -> bool:
+    weight = l1_weight() if func is F.l1_loss else kwargs.get("weight")
+    if weight is not None and func in (F.mse_loss, F.l1_loss, F.huber_loss):
+        return True
+    return kwargs.get("size_average") is not None or kwargs.get("reduce") is not None
+
+
+def _site() -> str:
+    """The model's line that is running. It tells one term from another across calls."""
+    frame = sys._getframe(1)
+    while frame.f_back and str(frame.f_globals.get("__name__")).startswith(
+        ("torch.", "stagewire.")
+    ):
+        frame = frame.f_back
+    return f"{frame.f_globals.get('__name__')}:{frame.f_lineno}"
