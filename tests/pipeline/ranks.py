@@ -3,6 +3,7 @@
 import copy
 import tempfile
 import threading
+from functools import partial
 
 import torch
 
@@ -55,24 +56,34 @@ def on_pipeline(model, stages, body, **options):
     )
 
 
-def assert_matches_unsplit(model, batches, loss_fn, *, stages=2, **options):
-    """Step through `batches` without zeroing, and compare every loss and every gradient."""
+def assert_matches_unsplit(model, batches, loss_fn, *, stages=2, tolerance=None, **options):
+    """Step through `batches` without zeroing, and compare every loss and every gradient.
+
+    A batch is an input and a target or, with no `loss_fn`, a dict of keyword arguments.
+    """
     reference = copy.deepcopy(model)
     wanted_losses = []
-    for inputs, target in copy.deepcopy(batches):
-        loss = loss_fn(reference(inputs), target)
+    for batch in copy.deepcopy(batches):
+        if loss_fn is None:
+            loss = reference(**batch)["loss"]
+        else:
+            loss = loss_fn(reference(batch[0]), batch[1])
         loss.backward()
         wanted_losses.append(loss.detach())
     wanted = {name: parameter.grad for name, parameter in reference.named_parameters()}
 
     def train(pipe):
-        losses = [pipe.step(inputs, target=target) for inputs, target in copy.deepcopy(batches)]
+        losses = [
+            pipe.step(**batch) if loss_fn is None else pipe.step(batch[0], target=batch[1])
+            for batch in copy.deepcopy(batches)
+        ]
         return losses, {name: parameter.grad for name, parameter in pipe.named_parameters()}
 
+    close = partial(torch.testing.assert_close, rtol=tolerance, atol=tolerance)
     results = on_pipeline(model, stages, train, loss_fn=loss_fn, **options)
     for losses, gradients in results:
-        torch.testing.assert_close(losses, wanted_losses, equal_nan=True)
-        torch.testing.assert_close(gradients, {name: wanted[name] for name in gradients})
+        close(losses, wanted_losses, equal_nan=True)
+        close(gradients, {name: wanted[name] for name in gradients})
     assert {name for _, gradients in results for name in gradients} == set(wanted)
 
 

@@ -32,8 +32,10 @@ def step_pipeline(stages):
         def body(pipe):
             with mode():
                 pipe.step(x)
-            buffers = [buffer for layer in pipe._layers for buffer in layer.buffers()]
-            return gradients(pipe), buffers
+            held = [
+                buffer for buffer in pipe._layout.model.buffers() if type(buffer) is torch.Tensor
+            ]
+            return gradients(pipe), held
 
         options = {"loss_fn": lambda o, _: o.float().square().mean(), "microbatches": 3}
         results = on_pipeline(model, stages, body, checkpoint=checkpoint, **options)

@@ -69,18 +69,25 @@ def test_generated_models_splits_and_batches(data):
     shared = linear()
     kinds = data.draw(st.lists(st.sampled_from(list(BLOCKS)), min_size=1, max_size=5))
     model = nn.Sequential(*(layer for kind in kinds for layer in BLOCKS[kind](shared)), shared)
-    cuts = sorted(data.draw(st.sets(st.integers(1, len(model) - 1), max_size=3)))
+    cuts = sorted(data.draw(st.sets(st.integers(1, len(model) - 1), max_size=5)))
     batches = []
     for shape in data.draw(
         st.lists(st.tuples(st.integers(1, 9), st.integers(1, 4)), min_size=1, max_size=3)
     ):
         target = torch.randint(4, shape).masked_fill(torch.rand(shape) < 0.4, -100)
         batches.append((torch.randn(*shape, 4, dtype=torch.float64), target))
+    chunks = len(cuts) + 1
+    shapes = [(name, chunks) for name in ("auto", "gpipe", "1f1b", "zb-h1")]
+    if chunks % 2 == 0:
+        shapes += [(name, chunks // 2) for name in ("auto", "interleaved", "zb-v")] * 2
+    schedule, stages = data.draw(st.sampled_from(shapes))
     assert_matches_unsplit(
         model.double(),
         batches,
         data.draw(st.sampled_from(LOSSES)),
-        stages=len(cuts) + 1,
+        stages=stages,
+        schedule=schedule,
+        checkpoint=data.draw(st.booleans()),
         split=data.draw(st.sampled_from([cuts, None])),
         microbatches=data.draw(st.integers(1, 6)),
     )
@@ -172,7 +179,7 @@ def test_using_another_stages_parameter_behind_its_back_is_refused():
 
         Pipeline(model, loss_fn=decayed, streams=streams).step(x, target=y)
 
-    with pytest.raises(PipelineError, match=r"stage 1 used 0\.weight"):
+    with pytest.raises(PipelineError, match=r"0\.weight belongs to stage 0"):
         on_ranks(2, train)
 
 

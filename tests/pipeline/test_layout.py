@@ -1,14 +1,23 @@
+import copy
+import time
 from collections import OrderedDict
 from itertools import combinations, pairwise
+from types import SimpleNamespace
 
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
 from stagewire.pipeline.balance import balance
-from stagewire.pipeline.layout import lay_out
+from stagewire.pipeline.layout import Wishes, lay_out
 from tests.pipeline.ranks import mlp
+
+
+def layout_of(model, stages, split=None, *, sample=None, schedule="1f1b"):
+    group = SimpleNamespace(stages=stages, replicas=1, broadcast=lambda value, source: value)
+    return lay_out(model, Wishes(split, sample, schedule, 4, 1.0, torch.device("cpu")), group)
 
 
 @settings(derandomize=True, database=None, deadline=None)
@@ -29,7 +38,7 @@ def test_balance_minimises_the_slowest_stage(costs, stages):
 
 def test_a_large_embedding_table_is_cheap_to_run():
     model = nn.Sequential(nn.Embedding(10_000, 4), *mlp(4))
-    assert lay_out(model, 2, None).split == ("3",)
+    assert layout_of(model, 2).split == ("3",)
 
 
 def nested():
@@ -45,14 +54,14 @@ def nested():
     ],
 )
 def test_split_by_name_or_index(split, names):
-    assert lay_out(nested(), 3, split).split == names
+    assert layout_of(nested(), 3, split).split == names
 
 
 @pytest.mark.parametrize(
     ("split", "error", "message"),
     [
         ("head", TypeError, "must be a list"),
-        (["head"], ValueError, "makes 2 stages, but the job has 3"),
+        (["head"], ValueError, "makes 2 chunks"),
         (["block", "head"], ValueError, "no layer with 'block'"),
         ([1, 3], ValueError, "no layer with 3"),
         (["stem", "head"], ValueError, "leaves a stage empty"),
@@ -61,25 +70,106 @@ def test_split_by_name_or_index(split, names):
 )
 def test_bad_splits_are_refused(split, error, message):
     with pytest.raises(error, match=message):
-        lay_out(nested(), 3, split)
+        layout_of(nested(), 3, split)
 
 
-class Residual(nn.Sequential):
+def order(model, stages=2, **options):
+    return [use.name for use in layout_of(model, stages, **options).uses]
+
+
+class Block(nn.Module):
+    def __init__(self, width=4):
+        super().__init__()
+        self.experts = nn.ModuleList(nn.Linear(4, width) for _ in range(2))
+
     def forward(self, x):
-        return x + super().forward(x)
+        return sum(expert(x)[:, :4] for expert in self.experts)
 
 
-def hooked():
-    model = mlp()
-    model.register_forward_hook(lambda module, args, output: 2 * output)
-    return model
+def blocks(count=2):
+    return nn.ModuleList(Block() for _ in range(count))
 
 
-@pytest.mark.parametrize("build", [hooked, lambda: Residual(*mlp()), lambda: nn.Linear(4, 4)])
-def test_only_a_plain_sequence_is_cut_open(build):
-    with pytest.raises(TypeError, match=r"must be an nn\.Sequential"):
-        lay_out(build(), 2, None)
-    assert lay_out(nn.Sequential(build(), build()), 2, None).split == ("1",)
+class Shuffled(nn.Module):
+    """Defined in another order than it runs in."""
+
+    def __init__(self):
+        super().__init__()
+        self.head, self.norm, self.unused = nn.Linear(4, 4), nn.LayerNorm(4), nn.Linear(4, 4)
+        self.parts = nn.ModuleDict({"stack": blocks(), "embed": nn.Linear(4, 4)})
+        self.activation = nn.ReLU()
+
+    def forward(self, x):
+        past = [None] * len(self.parts.stack)
+        x = self.parts["embed"](x.to(self.head.weight.dtype))
+        if past:
+            return self.head(self.norm(self.body(x)))
+        return self.head(self.body(x))
+
+    def body(self, x):
+        for _, block in enumerate(self.parts.stack):
+            x = self.activation(block(x))
+        return x
+
+
+def test_the_order_of_layers_is_read_from_forward():
+    wanted = ["parts.embed", "parts.stack.0", "parts.stack.1", "norm", "unused", "head"]
+    assert order(Shuffled()) == order(Shuffled(), sample=torch.ones(4, 4)) == wanted
+    assert layout_of(Shuffled(), 2, [1]).split == ("parts.stack.1",)
+
+
+class Woven(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.ups, self.norms = blocks(), nn.ModuleList(nn.LayerNorm(4) for _ in range(2))
+        self.downs, self.embed, self.shared = blocks(), nn.Linear(4, 4), nn.Linear(4, 4)
+
+    def forward(self, x):
+        x = self.embed(x)
+        for i in range(2):
+            x = self.shared(self.norms[i](self.downs[i](x)))
+        for up in reversed(self.ups):
+            x = up(x)
+        return x @ self.embed.weight
+
+
+def test_lists_in_one_loop_take_turns_and_borrowed_weights_are_tied():
+    assert order(Woven()) == [
+        *("embed", "downs.0", "norms.0", "shared", "downs.1", "norms.1", "shared"),
+        *("ups.1", "ups.0", "embed.weight"),
+    ]
+    layout = layout_of(Woven(), 3, ["downs.1", "ups.0"])
+    tied = {weight.name: weight.chunks for weight in layout.parameters if len(weight.chunks) > 1}
+    assert tied == {"embed.weight": (0, 2), "shared.weight": (0, 1), "shared.bias": (0, 1)}
+
+
+def test_blocks_stay_whole_unless_they_are_too_few_or_named():
+    assert order(nn.Sequential(*blocks())) == ["0", "1"]
+    assert order(nn.Sequential(*blocks()), 3) == ["0.experts.0", "0.experts.1", "1"]
+    assert layout_of(nn.Sequential(*blocks()), 2, ["1.experts.1"]).split == ("1.experts.1",)
+
+
+def test_a_stack_inside_one_heavy_layer_is_found():
+    layer = nn.TransformerEncoderLayer(4, 1, 8, batch_first=True)
+    model = nn.Sequential(nn.Linear(4, 4), nn.TransformerEncoder(layer, 4, None, False))
+    assert layout_of(model, 2).split == ("1.layers.2",)
+
+
+class Slow(nn.Module):
+    def forward(self, x):
+        time.sleep(0.02)
+        return x
+
+
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+def test_a_sample_balances_by_time_and_leaves_no_trace(device):
+    with torch.device(device):
+        model = nn.Sequential(Slow(), *mlp(4), nn.BatchNorm1d(4), nn.Dropout(), Slow(), Slow())
+    before, state = copy.deepcopy(model.state_dict()), torch.get_rng_state()
+    assert layout_of(model, 3, sample=torch.ones(8, 4)).split[1] == "8"
+    assert torch.equal(state, torch.get_rng_state())
+    assert all(parameter.grad is None for parameter in model.parameters())
+    torch.testing.assert_close(model.state_dict(), before)
 
 
 def sharing_data():
@@ -93,10 +183,9 @@ def sharing_data():
     [
         (lambda: mlp(1), "1 layers cannot fill 2 stages"),
         (lambda: nn.Sequential(nn.LazyLinear(4), nn.ReLU()), r"0\.weight is lazy"),
-        (lambda: mlp().to("meta"), r"0\.weight is on meta"),
         (sharing_data, r"0\.weight and 1\.weight share memory"),
     ],
 )
 def test_models_that_cannot_be_split_are_refused(build, message):
     with pytest.raises(ValueError, match=message):
-        lay_out(build(), 2, None)
+        layout_of(build(), 2)

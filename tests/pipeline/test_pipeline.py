@@ -1,7 +1,6 @@
 """Evaluation, memory, and ranks that disagree or fail."""
 
 import copy
-import gc
 import weakref
 
 import pytest
@@ -63,19 +62,25 @@ def test_stages_hold_only_as_many_activations_as_1f1b_allows():
 
     x, y = regression(12)
     model = nn.Sequential(*map(count, range(3)))
-    on_pipeline(model, 3, lambda pipe: pipe.step(x, target=y), loss_fn=F.mse_loss, microbatches=12)
+    options = {"loss_fn": F.mse_loss, "microbatches": 12, "schedule": "1f1b"}
+    on_pipeline(model, 3, lambda pipe: pipe.step(x, target=y), **options)
     assert peaks == [3, 2, 1]
     assert not any(alive)
 
 
-def test_other_stages_layers_are_freed_with_the_model():
+def test_other_stages_weights_are_freed_and_refuse_to_be_used():
     def survivors(streams):
         model = mlp(2)
-        weights = [weakref.ref(layer.weight) for layer in model]
+        storages = [weakref.ref(layer.weight.untyped_storage()) for layer in model]
         pipe = Pipeline(model, streams=streams)
-        del model
-        gc.collect()
-        return [weight() is not None for weight in weights], list(dict(pipe.named_parameters()))
+        foreign = model[1 - pipe.rank].weight
+        assert (foreign.shape, foreign.device.type, foreign.grad) == ((4, 4), "cpu", None)
+        assert f"belongs to stage {1 - pipe.rank}" in repr(foreign)
+        with pytest.raises(PipelineError, match=r"pipe\.state_dict\(\)"):
+            model.state_dict()
+        with pytest.raises(ValueError, match="part of another pipeline"):
+            Pipeline(model)
+        return [storage() is not None for storage in storages], list(dict(pipe.named_parameters()))
 
     assert on_ranks(2, survivors) == [
         ([True, False], ["0.weight", "0.bias"]),
@@ -94,6 +99,10 @@ def test_batch_norm_is_pointed_out(caplog):
         ({"microbatches": 0}, ValueError),
         ({"microbatches": 2.0}, TypeError),
         ({"loss_fn": "mse"}, TypeError),
+        ({"replicas": 2}, ValueError),
+        ({"batches": "local"}, ValueError),
+        ({"schedule": "dualpipe"}, ValueError),
+        ({"memory": 0}, ValueError),
     ],
 )
 def test_bad_arguments_are_refused_by_name(options, error):

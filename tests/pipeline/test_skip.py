@@ -55,11 +55,11 @@ def test_a_model_with_skips_can_be_measured():
     assert sum(balance_by_size(2, unet(), torch.ones(4, 4))) == 5
 
 
-def test_a_pipeline_needs_both_ends_on_one_stage():
-    model, batches = nn.Sequential(Down(4, 4), Up(4, 4), nn.Linear(4, 4)), [regression()]
-    assert_matches_unsplit(model, batches, F.mse_loss, split=[2], checkpoint="always")
-    with pytest.raises(ValueError, match="only one end on stage 0"):
-        assert_matches_unsplit(model, batches, F.mse_loss, split=[1])
+@pytest.mark.parametrize("checkpoint", ["never", "always"])
+@pytest.mark.parametrize(("stages", "split"), [(2, [2]), (5, [1, 2, 3, 4]), (2, [1, 2, 4])])
+def test_gradients_cross_skips_between_processes(stages, split, checkpoint):
+    options = {"stages": stages, "split": split, "checkpoint": checkpoint}
+    assert_matches_unsplit(unet(), [regression()], F.mse_loss, **options)
 
 
 def layer(*commands, **names):

@@ -3,11 +3,12 @@
 from stagewire.pipeline import skip
 from stagewire.pipeline.balance import balance_by_size, balance_by_time
 from stagewire.pipeline.checkpoint import is_checkpointing, is_recomputing
-from stagewire.pipeline.errors import BalanceError, PipelineError
+from stagewire.pipeline.errors import BalanceError, PipelineError, Refusal
 from stagewire.pipeline.microbatch import NoChunk
 from stagewire.pipeline.partition import WithDevice, partition_model
 from stagewire.pipeline.pipe import Pipe
 from stagewire.pipeline.pipeline import Pipeline
+from stagewire.pipeline.report import Report
 
 __all__ = [
     "BalanceError",
@@ -15,6 +16,8 @@ __all__ = [
     "Pipe",
     "Pipeline",
     "PipelineError",
+    "Refusal",
+    "Report",
     "WithDevice",
     "balance_by_size",
     "balance_by_time",

@@ -4,8 +4,9 @@ Both sides list the tensors that require gradients in the same order; the gradie
 tuple in that order, with None for a tensor that nothing used.
 """
 
-from collections import Counter
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from itertools import chain
 from typing import Any
 
 import torch
@@ -16,6 +17,11 @@ from stagewire.pipeline.nested import put_together, take_apart
 
 # Below this size a copy costs less than a call to a Python autograd function.
 _CHEAP_COPY_BYTES = 64 * 1024
+
+ALIAS_WRITTEN = (
+    "a layer changed in place a tensor that shared memory with another before they crossed to "
+    "this stage: clone it first, or split elsewhere"
+)
 
 
 def pack(value: Any) -> tuple[Any, list[Tensor]]:
@@ -37,18 +43,15 @@ class Arrival:
             (None, (message,), ()) if isinstance(message, Tensor) else message
         )
         self.leaves: list[Tensor] = [tensor for tensor in tensors if tensor.requires_grad]
-        writable = [_writable(tensor) if tensor.requires_grad else tensor for tensor in tensors]
-        self.value = put_together(skeleton, writable)
-        self._aliases = [(writable[place], writable[place]._version) for place in shared]
+        usable = [writable(tensor) if tensor.requires_grad else tensor for tensor in tensors]
+        self.value = put_together(skeleton, usable)
+        self._aliases = [(usable[place], usable[place]._version) for place in shared]
 
     def check_aliases(self) -> None:
         """Views of one tensor arrive as separate copies, which is wrong once one is written to."""
         for tensor, version in self._aliases:
             if tensor._version != version:
-                raise PipelineError(
-                    "a layer changed in place a tensor that shared memory with another before "
-                    "they crossed to this stage: clone it first, or split elsewhere"
-                )
+                raise PipelineError(ALIAS_WRITTEN)
 
 
 def backpropagate(tensors: Sequence[Tensor], gradients: Sequence[Tensor | None]) -> None:
@@ -60,17 +63,20 @@ def backpropagate(tensors: Sequence[Tensor], gradients: Sequence[Tensor | None])
         torch.autograd.backward(roots, seeds)
 
 
+def sharing_groups(tensors: Mapping[int, Tensor]) -> list[list[int]]:
+    """The keys of tensors that lie in one storage, for each storage that has several."""
+    users = defaultdict(list)
+    for key, tensor in tensors.items():
+        if tensor.layout is torch.strided and tensor.numel():
+            users[tensor.untyped_storage().data_ptr()].append(key)
+    return [keys for keys in users.values() if len(keys) > 1]
+
+
 def sharing_memory(tensors: list[Tensor]) -> tuple[int, ...]:
-    storages = {
-        place: tensor.untyped_storage().data_ptr()
-        for place, tensor in enumerate(tensors)
-        if tensor.layout is torch.strided and tensor.numel()
-    }
-    users = Counter(storages.values())
-    return tuple(place for place, storage in storages.items() if users[storage] > 1)
+    return tuple(chain.from_iterable(sharing_groups(dict(enumerate(tensors)))))
 
 
-def _writable(leaf: Tensor) -> Tensor:
+def writable(leaf: Tensor) -> Tensor:
     """Autograd forbids writing to a leaf or a view of one, and a first layer may work in place."""
     if leaf.layout is not torch.strided or leaf.nbytes <= _CHEAP_COPY_BYTES:
         return leaf.clone()
@@ -79,8 +85,8 @@ def _writable(leaf: Tensor) -> Tensor:
 
 def alias(leaf: Tensor) -> Tensor:
     """The same memory and strides, in a tensor that may be written to."""
-    writable: Tensor = _Alias.apply(leaf)  # type: ignore[no-untyped-call]
-    return writable
+    same: Tensor = _Alias.apply(leaf)  # type: ignore[no-untyped-call]
+    return same
 
 
 class _Alias(torch.autograd.Function):

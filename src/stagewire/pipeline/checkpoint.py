@@ -8,7 +8,7 @@ dropped tensor has the pass repeated, which refills them all; autograd then free
 
 import threading
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from itertools import chain
 from typing import Any
@@ -57,32 +57,33 @@ def check_mode(mode: object) -> None:
 class Region:
     """Layers that are recomputed together. Made for one batch, in the modes that it runs in."""
 
-    def __init__(
-        self, function: Callable[..., Any], layers: Iterable[nn.Module], device: torch.device
-    ) -> None:
-        self.function = function
+    def __init__(self, modules: Sequence[nn.Module], device: torch.device) -> None:
+        """`modules` are all whose code will run, inner ones included."""
         self.device = device
-        self.modules = list(dict.fromkeys(module for layer in layers for module in layer.modules()))
+        self.modules = modules
         self.modes = Modes.current()
         attributes = (value for module in self.modules for value in vars(module).values())
         self.generators = [value for value in attributes if type(value) is torch.Generator]
         self._lazy = [module for module in self.modules if isinstance(module, LazyModuleMixin)]
 
-    def run(self, *arguments: Any) -> tuple[Any, "Checkpoint | None"]:
-        """Call the function. Returns its result, and the checkpoint unless none could be made."""
+    def run(self, function: Callable[..., Any], *arguments: Any) -> tuple[Any, "Checkpoint | None"]:
+        """Call `function`. Returns its result, and the checkpoint unless none could be made."""
         # The pass that initialises a layer draws random numbers that a second one would not.
         if self._lazy and any(map(_is_uninitialized, self._lazy)):
-            return self.function(*arguments), None
-        checkpoint = Checkpoint(self, arguments)
+            return function(*arguments), None
+        checkpoint = Checkpoint(self, function, arguments)
         return checkpoint.run(arguments), checkpoint
 
 
 class Checkpoint:
     """One pass through a region. The graph keeps it alive for as long as it may be needed."""
 
-    __slots__ = ("_arguments", "_filled", "_layers", "_random", "_region", "_slots")
+    __slots__ = ("_arguments", "_filled", "_function", "_layers", "_random", "_region", "_slots")
 
-    def __init__(self, region: Region, arguments: tuple[Any, ...]) -> None:
+    def __init__(
+        self, region: Region, function: Callable[..., Any], arguments: tuple[Any, ...]
+    ) -> None:
+        self._function = function
         self._region = region
         self._arguments = Arguments(arguments)
         self._layers = LayerState(region.modules)
@@ -95,16 +96,15 @@ class Checkpoint:
         outer, _thread.checkpointing = _thread.checkpointing, True
         try:
             with saved_tensors_hooks(self._save, _Slot.load):
-                result = self._region.function(*arguments)
+                result = self._function(*arguments)
             self._layers.settle()
             repeatable = self._arguments.settle()
         finally:
             _thread.checkpointing = outer
             # The slots were full until now for the sake of layers that differentiate in `forward`.
-            # An output that stayed attached in its own node's slot would never be collected.
-            for reference in self._slots:
-                if (slot := reference()) is not None and slot.tensor is not None:
-                    slot.tensor = None if repeatable else slot.tensor.detach()
+            for reference in self._slots if repeatable else ():
+                if (slot := reference()) is not None:
+                    slot.tensor = None
         self._filled = not repeatable
         if not self._slots:
             self._recompute_on_backward(result)
@@ -133,11 +133,11 @@ class Checkpoint:
             undo.callback(setattr, _thread, "recomputing", _thread.recomputing)
             _thread.recomputing = True
             with saved_tensors_hooks(refill, _unchanged):
-                self._region.function(*arguments)
+                self._function(*arguments)
         if next(slots, None) is not None:
             raise _diverged()
         self._filled = True
-        del self._arguments, self._layers, self._random
+        del self._arguments, self._function, self._layers, self._random
 
     def _save(self, tensor: Tensor) -> "_Slot":
         slot = _Slot(self, tensor)
@@ -158,7 +158,8 @@ class _Slot:
 
     def __init__(self, checkpoint: Checkpoint, tensor: Tensor) -> None:
         self.checkpoint = checkpoint
-        self.tensor: Tensor | None = tensor
+        # Detached, since an output in its own node's slot would never be collected.
+        self.tensor: Tensor | None = tensor.detach()
         self.form = _form(tensor)
         self.version = version(tensor)
 

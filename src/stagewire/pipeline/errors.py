@@ -7,5 +7,9 @@ class PipelineError(StagewireError):
     """The pipeline cannot match the unsplit model, or its ranks disagree about what to run."""
 
 
+class Refusal(PipelineError):
+    """Every rank has turned a call down alike, so the pipeline stays open."""
+
+
 class BalanceError(ValueError):
     """A balance does not give every layer to exactly one partition."""

@@ -1,108 +1,206 @@
-"""Runs one stage's part of a schedule: the layers, the traffic and, on the last stage, the loss."""
+"""Runs one stage's part of any schedule: the passes, the traffic and, at the end, the loss."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
+from time import perf_counter
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from stagewire.pipeline.boundary import Arrival, backpropagate, pack
-from stagewire.pipeline.checkpoint import Checkpoint, Region
-from stagewire.pipeline.group import Group
-from stagewire.pipeline.loss import StepLoss
-from stagewire.pipeline.microbatch import Batch
-from stagewire.pipeline.schedule import Pass, Program, forwards_first
-
-# Sent upstream in place of the first gradient when the loss needs the whole batch's output.
-_NEED_ALL_OUTPUTS = None
+from stagewire.pipeline.backward import WeightPass, backward_inputs
+from stagewire.pipeline.boundary import backpropagate
+from stagewire.pipeline.checkpoint import Region
+from stagewire.pipeline.chunk import Chunk, Passed, Task
+from stagewire.pipeline.escapes import audited
+from stagewire.pipeline.gradients import Gradients
+from stagewire.pipeline.group import Group, Tag
+from stagewire.pipeline.loss import Collector, StepLoss
+from stagewire.pipeline.microbatch import Call
+from stagewire.pipeline.post import Post
+from stagewire.pipeline.randomness import derive, reseed
+from stagewire.pipeline.schedule import Action, Pass, Placement, Program, forwards_first
+from stagewire.pipeline.timeline import Span, Timeline
 
 
 class Executor:
-    """The state of one call on one stage."""
+    """A stage's chunks, and the way to the others'."""
 
     def __init__(
-        self, layers: Sequence[nn.Module], group: Group, batch: Batch, checkpointed: int = 0
+        self,
+        chunks: Mapping[int, Chunk],
+        group: Group,
+        placement: Placement,
+        gradients: Gradients,
+        names: Mapping[int, str],
+        device: torch.device,
+        *,
+        watch_loss: bool,
     ) -> None:
-        """The first `checkpointed` micro-batches are recomputed."""
-        self._call = partial(_call_layers, layers)
-        self._checkpointed = checkpointed
-        self._region = Region(self._call, layers, torch.device("cpu")) if checkpointed else None
-        self._checkpoints: dict[int, Checkpoint | None] = {}
-        self._batch = batch
-        self._send, self._recv = group.streams.send, group.streams.recv
-        self._previous, self._next = group.rank - 1, group.rank + 1
-        self._first, self._last = group.rank == 0, group.rank == group.size - 1
-        self._inputs = batch.inputs()
-        # For each micro-batch between its two passes, the ends of this stage's graph.
-        self._leaves: dict[int, list[Tensor]] = {}
-        self._roots: dict[int, list[Tensor]] = {}
+        """`names` has this stage's parameters by id."""
+        self.chunks = chunks
+        self.group = group
+        self.post = Post(group, placement)
+        self.gradients = gradients
+        self.device = device
+        self.watch_loss = watch_loss
+        self.last = len(placement) - 1
+        self.last_rank = group.rank_of(placement[-1])
+        self.has_last = self.last in chunks
+        self.names = names
+        self.unaudited = set(chunks) - {self.last}
 
-    def train(self, program: Program, loss: StepLoss | None) -> None:
-        """Run `program`. The last stage, and only it, passes a `loss`."""
-        actions = deque(program)
+    def evaluate(self, calls: "Calls", count: int, seed: int, collector: Collector | None) -> None:
+        """Run `count` forward passes. The stage with the last chunk passes a `collector`."""
+        run = _Forward(self, calls, seed, collector)
+        # Each stage takes its passes in the order in which they would become due at equal costs.
+        passes = [(microbatch, chunk) for microbatch in range(count) for chunk in self.chunks]
+        for microbatch, chunk in sorted(passes, key=sum):
+            run.forward(chunk, microbatch, None)
+
+    def train(
+        self, program: Program, calls: "Calls", seed: int, loss: StepLoss | None, recomputed: int
+    ) -> Timeline:
+        """Run `program`, recomputing the first `recomputed` micro-batches."""
+        return _Step(self, calls, seed, loss, recomputed).run(program)
+
+
+class Calls:
+    """The model's arguments for each micro-batch. Every chunk that needs them gets its own."""
+
+    def __init__(self, make: Callable[[], Iterator[Call]]) -> None:
+        self._make = make
+        self._iterators: dict[int, Iterator[Call]] = {}
+
+    def next_for(self, chunk: int) -> Call:
+        if chunk not in self._iterators:
+            self._iterators[chunk] = self._make()
+        return next(self._iterators[chunk])
+
+
+class _Forward:
+    def __init__(self, stage: Executor, calls: Calls, seed: int, loss: Collector | None) -> None:
+        self._stage = stage
+        self._calls = calls
+        self._seed = seed
+        self._collector = loss
+        self._waited = 0.0
+
+    def forward(self, number: int, microbatch: int, region: Region | None) -> Passed:
+        stage, chunk = self._stage, self._stage.chunks[number]
+        collector = self._collector if number == stage.last else None
+        watched = collector is not None and stage.watch_loss
+        call = self._calls.next_for(number) if chunk.needs_call or watched else None
+        watching = collector.watching(microbatch, call) if collector and call and watched else None
+        task = Task(microbatch, derive(self._seed, microbatch), call, region, watching)
+        message = self._receive(number - 1, number) if number else None
+        if number in stage.unaudited and torch.is_grad_enabled():
+            stage.unaudited.remove(number)
+            passed = audited(partial(chunk.forward, message, task), stage.names)
+        else:
+            passed = chunk.forward(message, task)
+        if collector is None:
+            stage.post.send(number, number + 1, passed.value)
+        else:
+            reseed(task.seed, -1)
+            collector.forward(microbatch, passed.value)
+        return passed
+
+    def _receive(self, source: int, destination: int) -> Any:
+        start = perf_counter()
+        message = self._stage.post.receive(source, destination)
+        self._waited += perf_counter() - start
+        return message
+
+
+class _Step(_Forward):
+    def __init__(
+        self, stage: Executor, calls: Calls, seed: int, loss: StepLoss | None, recomputed: int
+    ) -> None:
+        super().__init__(stage, calls, seed, loss)
+        self._loss = loss
+        self._recomputed = recomputed
+        self._regions = {
+            number: Region(chunk.modules, stage.device)
+            for number, chunk in (stage.chunks.items() if recomputed else ())
+        }
+        self._in_flight: dict[tuple[int, int], Passed] = {}
+        self._owed: dict[int, dict[int, WeightPass]] = {number: {} for number in stage.chunks}
+        self._final = -1
+        self._autocast = torch.is_autocast_enabled(stage.device.type)
+
+    def run(self, program: Program) -> Timeline:
+        self._final = max((action.microbatch for action in program), default=-1)
+        timeline, actions, order_is_settled = [], deque(program), False
         while actions:
-            kind, microbatch = action = actions.popleft()
-            if kind is Pass.FORWARD:
-                self._forward(microbatch, loss)
-            elif not self._backward(microbatch, loss):
-                actions = deque(forwards_first([action, *actions]))
-
-    def evaluate(self) -> list[Any]:
-        """Run every forward pass. Returns each micro-batch's output on the last stage."""
-        outputs = []
-        for microbatch in range(len(self._batch.sizes)):
-            output, _ = self._run_layers(microbatch)
-            if self._last:
-                outputs.append(output)
+            action, start, self._waited = actions[0], perf_counter(), 0.0
+            if action.kind is Pass.FORWARD:
+                self._forward(action)
             else:
-                self._send(self._next, pack(output)[0])
-        return outputs
+                if not order_is_settled:
+                    order_is_settled = True
+                    if self._loss_needs_all_outputs():
+                        actions = deque(forwards_first(actions))
+                        continue
+                with self._without_autocast():
+                    self._weights(action) if action.kind is Pass.WEIGHT else self._backward(action)
+            timeline.append(Span(actions.popleft(), start, perf_counter(), self._waited))
+        return timeline
 
-    def _run_layers(self, microbatch: int) -> tuple[Any, list[Tensor]]:
-        arrival = None if self._first else Arrival(self._recv(self._previous))
-        value = next(self._inputs) if arrival is None else arrival.value
-        if self._region is not None and microbatch < self._checkpointed:
-            value, self._checkpoints[microbatch] = self._region.run(value)
+    def _forward(self, action: Action) -> None:
+        stage, (_, number, microbatch) = self._stage, action
+        region = self._regions[number] if microbatch < self._recomputed else None
+        passed = self.forward(number, microbatch, region)
+        self._in_flight[number, microbatch] = Passed(None, *passed[1:])
+        if number == stage.last and microbatch == 0:
+            assert self._loss is not None
+            for peer in map(stage.group.rank_of, range(stage.group.stages)):
+                if peer != stage.group.rank:
+                    stage.group.streams.send(peer, self._loss.joined, Tag.ORDER)
+
+    def _loss_needs_all_outputs(self) -> bool:
+        """That is known from the first output, which comes before any backward pass can start."""
+        if self._loss is not None:
+            return self._loss.joined
+        start = perf_counter()
+        joined: bool = self._stage.group.streams.recv(self._stage.last_rank, Tag.ORDER)
+        self._waited += perf_counter() - start
+        return joined
+
+    def _backward(self, action: Action) -> None:
+        stage, (kind, number, microbatch) = self._stage, action
+        _, leaves, roots, checkpoint = self._in_flight.pop((number, microbatch))
+        seeds: Sequence[Tensor | None]
+        if number == stage.last and self._loss is not None:
+            roots, seeds = self._loss.seeds(microbatch)
         else:
-            value = self._call(value)
-        if arrival is None:
-            return value, []
-        arrival.check_aliases()
-        return value, arrival.leaves
-
-    def _forward(self, microbatch: int, loss: StepLoss | None) -> None:
-        output, self._leaves[microbatch] = self._run_layers(microbatch)
-        if loss is not None:
-            loss.forward(microbatch, output)
+            if checkpoint is not None and roots:
+                checkpoint.recompute()  # Now, while the next chunk is still making the gradients.
+            seeds = self._receive(number + 1, number)
+        stage.chunks[number].release(microbatch)
+        is_whole = kind is Pass.BACKWARD
+        owed = self._owed[number]
+        stage.gradients.before(number, is_whole and microbatch == self._final, roots)
+        if is_whole:
+            backpropagate(roots, seeds)
         else:
-            message, self._roots[microbatch] = pack(output)
-            self._send(self._next, message)
+            owed[microbatch] = backward_inputs(roots, seeds, leaves, owed.values())
+        if number:
+            # A frozen chunk gets an empty tuple, which keeps it from running ahead without bound.
+            stage.post.send(number, number - 1, tuple([leaf.grad for leaf in leaves]))
 
-    def _backward(self, microbatch: int, loss: StepLoss | None) -> bool:
-        """Returns False, having done nothing, if the remaining forward passes must come first."""
-        checkpoint = self._checkpoints.pop(microbatch, None)
-        if loss is not None:
-            done = loss.backward(microbatch)
-        else:
-            if checkpoint is not None and self._roots[microbatch]:
-                checkpoint.recompute()  # Now, while the next stage is still making the gradients.
-            gradients = self._recv(self._next)
-            if done := gradients is not _NEED_ALL_OUTPUTS:
-                backpropagate(self._roots.pop(microbatch), gradients)
-        if not self._first:
-            # A frozen stage gets an empty tuple, which keeps it from running ahead without bound.
-            self._send(
-                self._previous,
-                tuple([leaf.grad for leaf in self._leaves.pop(microbatch)])
-                if done
-                else _NEED_ALL_OUTPUTS,
-            )
-        return done
+    def _weights(self, action: Action) -> None:
+        finish = self._owed[action.chunk].pop(action.microbatch)
+        self._stage.gradients.before(action.chunk, action.microbatch == self._final, finish)
+        finish()
+
+    def _without_autocast(self) -> AbstractContextManager[Any]:
+        """Backward passes keep the precision of their forward passes, as torch recommends."""
+        if self._autocast:
+            return torch.autocast(self._stage.device.type, enabled=False)
+        return _AS_IT_IS
 
 
-def _call_layers(layers: Sequence[nn.Module], value: Any) -> Any:
-    for layer in layers:
-        value = layer(value)
-    return value
+_AS_IT_IS = nullcontext()

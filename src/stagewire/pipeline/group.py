@@ -10,17 +10,21 @@ from contextlib import contextmanager
 from typing import Any
 
 from stagewire.errors import ClosedError, PeerError
-from stagewire.pipeline.errors import PipelineError
+from stagewire.pipeline.errors import PipelineError, Refusal
 from stagewire.transport import Streams
 
-# Each kind of traffic has its own tag, so that none ever queues behind another.
-_CALLS = 1
-_RESULTS = 2
-FIRST_FREE_TAG = 3
+
+class Tag:
+    """Each kind of traffic has its own, so that none ever queues behind another."""
+
+    CALLS, RESULTS, ORDER, REQUESTS, ANSWERS, REPLICAS, SILENT_REPLICAS, FIRST_CHUNK = range(8)
+
+
+FIRST_FREE_TAG = Tag.REPLICAS
 
 
 class Group:
-    """The ranks of all replicas. Those of one replica are neighbours, in the order of its stages."""
+    """The ranks of all replicas. Those of one are neighbours, in the order of its stages."""
 
     def __init__(self, streams: Streams, replicas: int = 1) -> None:
         self.streams = streams
@@ -46,6 +50,8 @@ class Group:
             raise ClosedError(f"cannot run {name} on a closed pipeline: {self._closed_because}")
         try:
             yield
+        except Refusal:
+            raise
         except PeerError as error:
             self.close(str(error))  # Ranks that wait on this one should see the first cause.
             raise
@@ -53,36 +59,43 @@ class Group:
             self.close(f"stage {self.rank} failed in {name}:\n{traceback.format_exc()}")
             raise
 
-    def agree(self, call: str, batch: int = 0) -> None:
+    def agree(self, call: str, batch: int = 0, seed: int = 0, *, per_replica: bool = False) -> int:
         """Check that the previous rank is making the same call, on a batch of the same fingerprint.
 
         Comparing neighbours compares everyone, and costs no round trip: the first rank never
-        waits, and the others would be waiting for its activations anyway.
+        waits, and the others would be waiting for its activations anyway. Returns rank 0's `seed`.
+        With `per_replica`, each replica may have a batch of its own.
         """
-        if self.rank + 1 < self.size:
-            self.streams.send(self.rank + 1, (call, batch), _CALLS)
-        if self.rank == 0:
-            return
-        their_call, their_batch = self.streams.recv(self.rank - 1, _CALLS)
+        their_call, their_batch = call, batch
+        if self.rank > 0:
+            their_call, their_batch, seed = self.streams.recv(self.rank - 1, Tag.CALLS)
         if their_call != call:
             raise PipelineError(
                 f"rank {self.rank - 1} called {their_call} while rank {self.rank} called {call}: "
                 "every rank must make the same calls in the same order"
             )
-        if their_batch != batch:
-            raise PipelineError(
-                f"ranks {self.rank - 1} and {self.rank} passed different batches to {call}. Every "
-                "rank must pass the whole batch: use no DistributedSampler, and draw random "
-                "batches from a torch.Generator of their own with the same seed on every rank."
+        if their_batch != batch and not (per_replica and self.stage == 0):
+            remedy = (
+                "The ranks of one replica must pass the same rows: choose them by pipe.replica."
+                if per_replica
+                else "Every rank must pass the whole batch: use no DistributedSampler, and seed "
+                "whatever draws or shuffles batches alike on every rank."
             )
+            raise PipelineError(
+                f"ranks {self.rank - 1} and {self.rank} passed different batches to {call}. "
+                + remedy
+            )
+        if self.rank + 1 < self.size:
+            self.streams.send(self.rank + 1, (call, batch, seed), Tag.CALLS)
+        return seed
 
     def broadcast(self, value: Any, source: int, among: Sequence[int] | None = None) -> Any:
         """The value that `source` passed."""
         if self.rank != source:
-            return self.streams.recv(source, _RESULTS)
+            return self.streams.recv(source, Tag.RESULTS)
         for peer in range(self.size) if among is None else among:
             if peer != source:
-                self.streams.send(peer, value, _RESULTS)
+                self.streams.send(peer, value, Tag.RESULTS)
         return value
 
     def gather(self, value: Any, among: Sequence[int] | None = None) -> list[Any]:

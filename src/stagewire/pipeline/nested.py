@@ -6,7 +6,7 @@ gradient would be lost without a word. Pickle reaches everything.
 
 import io
 import pickle
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any
 
@@ -15,9 +15,20 @@ from torch import Tensor, nn
 Skeleton = bytes | None
 """A value without its tensors. None stands for a bare tensor, the case that has to be fast."""
 
-_ATOMS = frozenset({type(None), bool, int, float, str, bytes})
+ATOMS = frozenset({type(None), bool, int, float, str, bytes})
 _CONTAINERS = frozenset({tuple, list, dict, set, frozenset, bytearray, pickle.PickleBuffer})
 _CODE = (type, FunctionType, BuiltinFunctionType, MethodType, nn.Module)
+
+
+def flatten(values: Iterable[Any]) -> list[Any]:
+    """What is in nested tuples and lists, which is as deep as torch's functions look."""
+    found = []
+    for value in values:
+        if isinstance(value, tuple | list):
+            found += flatten(value)
+        else:
+            found.append(value)
+    return found
 
 
 def take_apart(
@@ -46,7 +57,7 @@ def take_apart_locally(
 
     Returns a function that builds a copy of `values` around other tensors, and the tensors.
     """
-    tensors = [value for value in values if type(value) not in _ATOMS]
+    tensors = [value for value in values if type(value) not in ATOMS]
     if len(tensors) == 1 and isinstance(tensors[0], Tensor):
         place = next(i for i, value in enumerate(values) if value is tensors[0])
         before, after = values[:place], values[place + 1 :]
@@ -85,7 +96,7 @@ class _LocalExtractor(_Extractor):
         self.kept: list[Any] = []
 
     def persistent_id(self, obj: Any) -> int | None:
-        if type(obj) in _ATOMS or type(obj) in _CONTAINERS:
+        if type(obj) in ATOMS or type(obj) in _CONTAINERS:
             return None
         if isinstance(obj, Tensor):
             return super().persistent_id(obj)

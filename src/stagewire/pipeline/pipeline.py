@@ -1,51 +1,66 @@
 """`Pipeline`: a model whose layers are spread over the ranks of a job, used as if it were whole."""
 
-import logging
 import os
-import uuid
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from itertools import zip_longest
+import weakref
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack
+from functools import partial
 from typing import Any, Self, cast
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from stagewire.pipeline.checkpoint import check_mode, count_checkpointed
-from stagewire.pipeline.errors import PipelineError
-from stagewire.pipeline.executor import Executor
+from stagewire.pipeline.costs import merge
+from stagewire.pipeline.errors import Refusal
+from stagewire.pipeline.executor import Calls
 from stagewire.pipeline.group import Group
-from stagewire.pipeline.layout import lay_out
-from stagewire.pipeline.loss import Loss, LossFunction, StepLoss
-from stagewire.pipeline.microbatch import Batch
-from stagewire.pipeline.randomness import drawing_from
-from stagewire.pipeline.schedule import one_forward_one_backward
-from stagewire.pipeline.weights import Weights
+from stagewire.pipeline.layout import Wishes
+from stagewire.pipeline.loss import Collector, Loss, LossFunction, Normalizer
+from stagewire.pipeline.microbatch import Batch, Call
+from stagewire.pipeline.nested import take_apart_locally
+from stagewire.pipeline.planner import Planner
+from stagewire.pipeline.randomness import derive
+from stagewire.pipeline.report import Report, make_report
+from stagewire.pipeline.scaling import GradScaler
+from stagewire.pipeline.schedule import parse_schedule
+from stagewire.pipeline.stage import Stage, check_same_everywhere
+from stagewire.pipeline.storage import Storage
+from stagewire.pipeline.timeline import Timeline
 from stagewire.transport import Streams
 
-logger = logging.getLogger(__name__)
-
-# With the process id, which a fork changes, this tells one process from all others on any host.
-_INTERPRETER = uuid.uuid4().hex
+Path = str | os.PathLike[str]
 
 
 class Pipeline:
     """One pipeline over the job's ranks, each of which runs one stage of `model`.
 
-    The constructor, `step`, `evaluate` and `clip_grad_norm_` are joint: every rank calls them in
-    the same order with the same arguments. If one raises on any rank, the pipeline closes and the
-    other ranks raise a `PeerError` that carries the traceback.
+    The constructor and the methods that say so are joint: every rank calls them in the same order
+    with the same arguments. If one raises on any rank, the pipeline closes and the other ranks
+    raise a `PeerError` that carries the traceback.
 
     Args:
-        model: An `nn.Sequential`, built on every rank. Training starts from rank 0's weights. The
-            pipeline keeps only this rank's layers, and trains them in place.
-        microbatches: How many pieces to cut each batch into, at most.
+        model: Any module that runs layers one after another, built on every rank. Training starts
+            from rank 0's weights. This rank's layers are trained in place, and the weights of the
+            others are freed.
+        microbatches: How many pieces to cut each replica's batch into, at most.
         loss_fn: `loss_fn(output, target)`, written as for the whole batch. It must have no side
-            effects, since it is also called on stand-in outputs.
-        split: The first layer of each stage after the first, by name or by index. By default the
-            stages are balanced by their number of weights.
+            effects, since it is also called on stand-in outputs. By default, the model's own loss.
+        normalizer: What the loss divides by, for one where the pipeline cannot find that out.
+        split: The first layer of each chunk after the first, by name or by index. By default the
+            chunks are balanced.
+        sample: A batch to measure the layers on: the model's argument, a tuple of its arguments or
+            a dict of its keyword arguments.
+        schedule: `"auto"`, `"gpipe"`, `"1f1b"`, `"interleaved"`, `"zb-h1"` or `"zb-v"`.
+        memory: How much activation memory `"auto"` may use, as a multiple of what 1F1B does.
         checkpoint: Which micro-batches drop their activations and recompute them for the backward
             pass: `"always"` (or True), `"except_last"` or `"never"` (or False).
+        replicas: How many copies of the pipeline share the ranks, and each batch.
+        batches: `"global"` if every rank is given the whole batch, or `"replica"` if each is given
+            only its replica's share.
+        weights: A safetensors file or a directory of them, for a model on the meta device.
+        device: Where this rank's layers run.
         streams: The ranks to run on, which the pipeline takes over. By default, the whole job.
     """
 
@@ -55,85 +70,124 @@ class Pipeline:
         *,
         microbatches: int = 8,
         loss_fn: LossFunction | None = None,
+        normalizer: Normalizer | None = None,
         split: Sequence[str | int] | None = None,
+        sample: Any = None,
+        schedule: str = "auto",
+        memory: float = 1.0,
         checkpoint: str | bool = "never",
+        replicas: int = 1,
+        batches: str = "global",
+        weights: Path | None = None,
+        device: torch.device | str | int | None = None,
         streams: Streams | None = None,
     ) -> None:
-        self._group = group = Group(Streams.join("pipeline") if streams is None else streams)
-        with group.operation("Pipeline()"):
-            if not isinstance(microbatches, int):
-                raise TypeError(f"microbatches must be an integer, not {microbatches!r}")
-            if microbatches < 1:
-                raise ValueError(f"microbatches must be at least 1, not {microbatches}")
-            if loss_fn is not None and not callable(loss_fn):
-                raise TypeError(f"loss_fn must be callable, not {loss_fn!r}")
+        streams = Streams.join("pipeline") if streams is None else streams
+        everyone = Group(streams)
+        with everyone.operation("Pipeline()"):
+            _check_count("microbatches", microbatches)
+            _check_count("replicas", replicas)
+            if everyone.size % replicas:
+                raise ValueError(f"{everyone.size} ranks cannot form {replicas} equal replicas")
+            if batches not in ("global", "replica"):
+                raise ValueError(f"batches must be 'global' or 'replica', not {batches!r}")
             if isinstance(checkpoint, bool):
                 checkpoint = "always" if checkpoint else "never"
             check_mode(checkpoint)
-            layout = lay_out(model, group.size, split)
-            self._check_same_everywhere([f"microbatches={microbatches}", *layout.describe()])
-            self._weights = Weights(layout, group)
-            self._generator = _generator_if_sharing_a_process(group)
-        self._checkpoint = checkpoint
-        self._layers = tuple(layout.stages[group.rank].values())
-        self._split = layout.split
-        self._microbatches = microbatches
-        self._loss = None if loss_fn is None else Loss(loss_fn)
-        if group.rank == 0 and microbatches > 1:
-            _warn_of_batch_norm(model)
+            schedule = parse_schedule(schedule)
+            device = torch.device("cpu" if device is None else device)
+            if device.type != "cpu":
+                raise ValueError(f"a pipeline runs on the CPU, not on {device}")
+            settings = [f"{microbatches=}", f"{schedule=}", f"{memory=}", f"{replicas=}"]
+            given = [f"loss_fn: {loss_fn is not None}", f"sample: {sample is not None}"]
+            check_same_everywhere(everyone, [*settings, f"{batches=}", *given])
+
+        self._group = group = Group(streams, replicas)
+        with group.operation("Pipeline()"):
+            gather = partial(group.gather, among=group.copies_of(group.stage))
+            self._loss = Loss(loss_fn, normalizer, gather if replicas > 1 else None)
+            wishes = Wishes(split, sample, schedule, microbatches, memory, device)
+            self._stage = stage = Stage(model, group, wishes, weights, watch_loss=loss_fn is None)
+            self._layout = layout = stage.layout
+            costs = merge([cost for _, cost in layout.runs], layout.cuts)
+            self._planner = Planner(schedule, layout.placement, costs, memory)
+            self._storage = Storage(layout.model, layout.parameters, layout.buffers, group)
+        weakref.finalize(self, stage.close, "")
+        self._microbatches, self._memory, self._checkpoint = microbatches, memory, checkpoint
+        self._per_replica = batches == "replica"
+        self._device = device
+        self._scaler: GradScaler | None = None
+        self._timeline: Timeline = []
+        self._steps = 0
+        self._evaluations = 0  # Since the last step.
 
     @property
     def rank(self) -> int:
-        """The stage that this process runs."""
+        """This process's, among all replicas: `replica * stages + stage`."""
         return self._group.rank
 
     @property
+    def stage(self) -> int:
+        return self._group.stage
+
+    @property
     def stages(self) -> int:
-        return self._group.size
+        """The number of ranks in one replica."""
+        return self._group.stages
+
+    @property
+    def replica(self) -> int:
+        return self._group.replica
+
+    @property
+    def replicas(self) -> int:
+        return self._group.replicas
 
     @property
     def split(self) -> tuple[str, ...]:
-        """The name of the first layer of each stage after the first."""
-        return self._split
+        """The name of the first layer of each chunk after the first."""
+        return self._layout.split
 
-    def step(self, inputs: Any, /, *, target: Any = None) -> Tensor:
-        """Run the whole batch forward and backward, adding to each parameter's `grad`.
+    @property
+    def device(self) -> torch.device:
+        return self._device
+
+    def step(self, /, *args: Any, target: Any = None, **kwargs: Any) -> Tensor:
+        """Run `model(*args, **kwargs)` forward and backward, adding to each `grad`. Joint.
 
         Returns the whole batch's loss, detached, on every rank.
         """
-        last = self.stages - 1
-        with self._group.operation("step"):
-            function = self._require_loss()
-            batch = self._begin("step", inputs, target)
-            program = one_forward_one_backward(self.stages, len(batch.sizes))[self.rank]
-            loss = StepLoss(function, batch) if self.rank == last else None
-            checkpointed = count_checkpointed(self._checkpoint, len(batch.sizes))
-            with self._weights.collecting_gradients(), self._own_random_numbers():
-                Executor(self._layers, self._group, batch, checkpointed).train(program, loss)
-            return cast(Tensor, self._group.broadcast(None if loss is None else loss.value(), last))
+        group, stage, executor = self._group, self._stage, self._stage.executor
+        with group.operation("step"):
+            batch, seed = self._begin("step", args, kwargs, target, 0)
+            count = len(batch.sizes)
+            program = self._planner.schedule(count)[group.stage]
+            recomputed = count_checkpointed(self._checkpoint, count)
+            scale = None if self._scaler is None else self._scaler.scale
+            with stage.running(), stage.gradients.collecting():
+                loss = self._loss.training(batch, scale) if executor.has_last else None
+                self._timeline = executor.train(program, Calls(batch.calls), seed, loss, recomputed)
+                value = self._finish(loss)
+            self._steps, self._evaluations = self._steps + 1, 0
+            if self._planner.end_step():
+                self._planner.observe(group.gather(self._timeline)[: group.stages])
+            return cast(Tensor, value)
 
-    def evaluate(self, inputs: Any, /, *, target: Any = None) -> Any:
+    def evaluate(self, /, *args: Any, target: Any = None, **kwargs: Any) -> Any:
         """Run the whole batch forward without gradients, in the mode set by `train` or `eval`.
 
-        Returns the model's output on every rank or, given a `target`, the loss.
+        Joint. Returns the model's output on every rank or, given a `target`, the loss.
         """
-        last = self.stages - 1
         with self._group.operation("evaluate"), torch.no_grad():
-            function = None if target is None else self._require_loss()
-            batch = self._begin("evaluate", inputs, target)
-            with self._own_random_numbers():
-                outputs = Executor(self._layers, self._group, batch).evaluate()
-            result = None
-            if self.rank == last:
-                result = join(outputs, batch.sizes)
-                if function is not None:
-                    result = function(result, target)
-            return self._group.broadcast(result, last)
+            self._evaluations += 1
+            batch, seed = self._begin("evaluate", args, kwargs, target, self._evaluations)
+            collector = self._loss.evaluating(batch) if self._stage.executor.has_last else None
+            return self._forward(Calls(batch.calls), len(batch.sizes), seed, collector)
 
     def clip_grad_norm_(
         self, max_norm: float, norm_type: float = 2.0, error_if_nonfinite: bool = False
     ) -> Tensor:
-        """Scale the gradients so that the whole model's norm is at most `max_norm`.
+        """Scale the gradients so that the whole model's norm is at most `max_norm`. Joint.
 
         Returns that norm before scaling, on every rank.
         """
@@ -142,16 +196,57 @@ class Pipeline:
             if not norm_type > 0:
                 raise ValueError(f"norm_type must be positive, not {norm_type}")
             self._group.agree(f"clip_grad_norm_({max_norm}, {norm_type})")
-            norm = self._weights.gradient_norm(norm_type)
-        # Every rank sees the same norm and raises alike, so the pipeline can stay open.
-        if error_if_nonfinite and not norm.isfinite():
-            raise PipelineError(f"cannot clip gradients whose norm is {norm.item()}")
+            norm = self._stage.gradients.norm(norm_type)
+            if error_if_nonfinite and not norm.isfinite():
+                raise Refusal(f"cannot clip gradients whose norm is {norm.item()}")
         nn.utils.clip_grads_with_norm_(list(self.parameters()), max_norm, norm)
         return norm
 
+    def grad_scaler(self, **options: Any) -> torch.amp.GradScaler:
+        """A `GradScaler` that all ranks share. From now on, `step` scales the loss with it."""
+        self._scaler = GradScaler(self._group, self._device, **options)
+        return self._scaler
+
+    def save(self, path: Path, optimizer: Optimizer | None = None) -> None:
+        """Write the weights, and the optimizer's state, to a directory, atomically. Joint."""
+        with self._group.operation("save"):
+            self._group.agree("save")
+            self._storage.save(path, optimizer, self._steps)
+
+    def load(self, path: Path, optimizer: Optimizer | None = None) -> None:
+        """Read what `save` wrote, under any split and number of ranks. Joint."""
+        with self._group.operation("load"):
+            self._group.agree("load")
+            if (steps := self._storage.load(path, optimizer)) is not None:
+                self._steps, self._evaluations = steps, 0
+
+    def state_dict(self, ranks: Iterable[int] | None = None) -> dict[str, Any]:
+        """A copy of the whole model's, on `ranks` or by default on all. Joint."""
+        with self._group.operation("state_dict"):
+            self._group.agree("state_dict")
+            return self._storage.state_dict(ranks)
+
+    def report(self) -> Report:
+        """Where the time and the memory of the last step went. Joint."""
+        layout = self._layout
+        with self._group.operation("report"):
+            self._group.agree("report")
+            if not any(self._group.gather(bool(self._timeline))):
+                raise Refusal("there is nothing to report yet: call step first")
+            return make_report(
+                self._group,
+                self._timeline,
+                layout.placement,
+                self._planner.name,
+                layout.runs,
+                layout.cuts,
+                self._microbatches,
+                self._memory,
+            )
+
     def named_parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
         """This rank's parameters, under the names that the whole model gives them."""
-        for weight in self._weights.parameters:
+        for weight in self._stage.parameters:
             yield weight.name, cast(nn.Parameter, weight.tensor)
 
     def parameters(self) -> Iterator[nn.Parameter]:
@@ -160,9 +255,8 @@ class Pipeline:
             yield parameter
 
     def train(self, mode: bool = True) -> Self:
-        """Put this rank's layers in training mode, or take them out of it."""
-        for layer in self._layers:
-            layer.train(mode)
+        """Put the model in training mode, or take it out of it."""
+        self._layout.model.train(mode)
         return self
 
     def eval(self) -> Self:
@@ -170,47 +264,50 @@ class Pipeline:
 
     def close(self) -> None:
         """Leave the pipeline now. Exiting or dropping the last reference does the same."""
-        self._group.close(f"stage {self.rank} called close()")
+        self._stage.close(f"stage {self.rank} called close()")
 
-    def _require_loss(self) -> Loss:
-        if self._loss is None:
-            raise TypeError("there is no loss to compute: pass loss_fn= to Pipeline")
-        return self._loss
+    def _begin(
+        self, call: str, args: tuple[Any, ...], kwargs: dict[str, Any], target: Any, number: int
+    ) -> tuple[Batch, int]:
+        """The batch, and the seed of this call's random numbers."""
+        group, per_replica = self._group, self._per_replica
+        share = (0, 1) if per_replica else (group.replica, group.replicas)
+        batch = Batch(args, kwargs, target, self._microbatches, share, may_be_empty=per_replica)
+        fingerprint = batch.fingerprint() if group.size > 1 else 0
+        seed = group.agree(call, fingerprint, torch.initial_seed(), per_replica=per_replica)
+        seed = derive(seed, self._steps, number, group.replica)
+        if probes := self._loss.probe(batch):
+            self._check_loss(batch, probes, seed)
+        return batch, seed
 
-    def _own_random_numbers(self) -> AbstractContextManager[None]:
-        return nullcontext() if self._generator is None else drawing_from(self._generator)
+    def _check_loss(self, batch: Batch, probes: list[Call], seed: int) -> None:
+        with ExitStack() as undo, torch.no_grad():
+            for module in self._layout.model.modules():
+                undo.callback(setattr, module, "training", module.training)
+                module.training = False
+            collector = self._loss.checking(batch) if self._stage.executor.has_last else None
+            calls = Calls(lambda: map(_copy, probes))
+            self._forward(calls, len(probes), seed, collector)
 
-    def _begin(self, call: str, inputs: Any, target: Any) -> Batch:
-        batch = Batch(inputs, target, self._microbatches)
-        if self.stages > 1:
-            self._group.agree(call, batch.fingerprint())
-        return batch
+    def _forward(self, calls: Calls, count: int, seed: int, collector: Collector | None) -> Any:
+        with self._stage.running():
+            self._stage.executor.evaluate(calls, count, seed, collector)
+            return self._finish(collector)
 
-    def _check_same_everywhere(self, description: list[str]) -> None:
-        first, *others = self._group.gather(description)
-        for rank, other in enumerate(others, start=1):
-            for ours, theirs in zip_longest(first, other):
-                if ours != theirs:
-                    raise PipelineError(
-                        f"ranks 0 and {rank} built different pipelines: "
-                        f"one has {ours!r} where the other has {theirs!r}"
-                    )
-
-
-def _generator_if_sharing_a_process(group: Group) -> torch.Generator | None:
-    """Ranks that are threads of one process cannot share its generator and still replay masks."""
-    process = _INTERPRETER, os.getpid()
-    if group.gather(process).count(process) == 1:
-        return None
-    return torch.Generator().manual_seed((torch.initial_seed() + group.rank + 1) % 2**64)
+    def _finish(self, collector: Collector | None) -> Any:
+        group = self._group
+        result = None if collector is None else collector.finish()
+        among = [*map(group.rank_of, range(group.stages))]
+        return group.broadcast(result, self._stage.executor.last_rank, among)
 
 
-def _warn_of_batch_norm(model: nn.Module) -> None:
-    for name, module in model.named_modules():
-        if isinstance(module, nn.modules.batchnorm._BatchNorm) and module.training:
-            logger.warning(
-                "layer %s is a batch norm: in training it takes its statistics from each "
-                "micro-batch, so results will differ from the unsplit model's.",
-                name,
-            )
-            return
+def _copy(call: Call) -> Call:
+    rebuild, tensors = take_apart_locally(call)
+    return Call(*rebuild([tensor.clone() for tensor in tensors]))
+
+
+def _check_count(name: str, value: int) -> None:
+    if not isinstance(value, int):
+        raise TypeError(f"{name} must be an integer, not {value!r}")
+    if value < 1:
+        raise ValueError(f"{name} must be at least 1, not {value}")

@@ -87,10 +87,10 @@ def measure_sizes(
 
         with saved_tensors_hooks(hold, lambda tensor: tensor):
             outputs = trial.forward()
-        weights, buffers = _storages(list(layer.parameters())), _storages(list(layer.buffers()))
-        activations = _storages(held + outputs)
+        weights, buffers = storage_sizes(list(layer.parameters())), storage_sizes(list(layer.buffers()))
+        activations = storage_sizes(held + outputs)
         # An input is counted as the output of the layer that made it.
-        for address in (*weights, *buffers, *_storages(trial.inputs)):
+        for address in (*weights, *buffers, *storage_sizes(trial.inputs)):
             activations.pop(address, None)
         scaled = int(param_scale * sum(weights.values()))
         return scaled + sum(buffers.values()) + sum(activations.values())
@@ -117,6 +117,7 @@ def _measure_layers(
     return costs
 
 
-def _storages(tensors: list[Tensor]) -> dict[int, int]:
+def storage_sizes(tensors: list[Tensor]) -> dict[int, int]:
+    """Bytes by address, so that memory which several tensors share counts once."""
     storages = (tensor.untyped_storage() for tensor in tensors if tensor.layout is torch.strided)
     return {storage.data_ptr(): storage.nbytes() for storage in storages}

@@ -10,6 +10,7 @@ operation. Instead, only the random operations get a kernel, under a dispatch ke
 that is on only in those threads. Everything else falls through in C++.
 """
 
+import random
 import sys
 import threading
 from collections.abc import Iterable, Iterator
@@ -17,6 +18,7 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, cast
 
+import numpy as np
 import torch
 
 from stagewire.pipeline.errors import PipelineError
@@ -51,6 +53,60 @@ def drawing_from(generator: torch.Generator) -> Iterator[None]:
             yield
     finally:
         _thread.generator = previous
+
+
+@contextmanager
+def own_random_numbers() -> Iterator[None]:
+    """Let the body reseed this thread's generator, and leave it as it was."""
+    generator = _generator()
+    state = generator.get_state()
+    try:
+        yield
+    finally:
+        generator.set_state(state)
+
+
+def derive(*key: int) -> int:
+    """A seed that depends on `key` alone. Python hashes tuples of integers alike everywhere."""
+    return hash(key) & (2**63 - 1)
+
+
+def restart_at(seed: int) -> None:
+    _generator().manual_seed(seed)
+
+
+def reseed(*key: int) -> None:
+    """From here on, draw numbers that depend on `key` alone, and not on the rank or the past."""
+    restart_at(derive(*key))
+
+
+def current_seed() -> int:
+    return _generator().initial_seed()
+
+
+def _generator() -> torch.Generator:
+    return _thread.generator or torch.default_generator
+
+
+@contextmanager
+def own_python_numbers() -> Iterator[None]:
+    """Let the body call `seed_python`, and leave those generators as they were."""
+    if _thread.generator is not None:
+        yield
+        return
+    python, numpy = random.getstate(), np.random.get_state()
+    try:
+        yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+
+
+def seed_python(seed: int) -> None:
+    """Seed `random` and NumPy, unless other threads are running layers and so share them."""
+    if _thread.generator is None:
+        random.seed(seed)
+        np.random.seed(seed & 0xFFFFFFFF)
 
 
 class RandomState:

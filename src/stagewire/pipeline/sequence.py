@@ -1,5 +1,7 @@
 """Whether a model is only a row of layers, so that running them apart changes nothing."""
 
+from collections.abc import Iterable
+
 from torch import nn
 
 
@@ -28,3 +30,8 @@ def children_of(module: nn.Module, prefix: str = "") -> dict[str, nn.Module]:
             raise TypeError(f"layer {prefix}{name} is None: use nn.Identity for an empty layer")
         children[name] = child
     return children
+
+
+def modules_in(layers: Iterable[nn.Module]) -> list[nn.Module]:
+    """The layers and all that is inside them, each once."""
+    return list(dict.fromkeys(module for layer in layers for module in layer.modules()))

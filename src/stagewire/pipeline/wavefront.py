@@ -28,6 +28,7 @@ from stagewire.pipeline.microbatch import Call
 from stagewire.pipeline.modes import Modes
 from stagewire.pipeline.partition import CPU, Partition
 from stagewire.pipeline.randomness import drawing_from
+from stagewire.pipeline.sequence import modules_in
 from stagewire.pipeline.skip.namespace import Key
 from stagewire.pipeline.stream import Transfer, current_stream
 from stagewire.pipeline.workers import Workers
@@ -50,7 +51,7 @@ class Wavefront:
         self._checkpointed = checkpointed
         self._streams = {device: current_stream(device) for device in plan.devices}
         self._regions = {
-            partition: Region(partition.run, partition, partition.device)
+            partition: Region(modules_in(partition), partition.device)
             for segment in (plan.segments if checkpointed else ())
             for partition in segment
         }
@@ -144,7 +145,8 @@ class Wavefront:
                 popped = [skips.pop(key) for key in partition.pops]
                 popped = [s.open(stream) if isinstance(s, Transfer) else s for s in popped]
             if microbatch < self._checkpointed:
-                (value, stashed), _ = self._regions[partition].run(value, keywords, popped)
+                region = self._regions[partition]
+                (value, stashed), _ = region.run(partition.run, value, keywords, popped)
             else:
                 value, stashed = partition.run(value, keywords, popped)
             keywords = None

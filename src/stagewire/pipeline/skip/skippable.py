@@ -145,6 +145,13 @@ def crossing_skips(layers: Iterable[nn.Module]) -> tuple[list[Key], list[Key]]:
     return list((+surplus).elements()), list((-surplus).elements())
 
 
+def declared_skips(model: nn.Module) -> list[Key]:
+    """All of the model's, in an order that is the same in every process."""
+    skippables = (module for module in model.modules() if isinstance(module, Skippable))
+    keys = (m._key(name) for m in skippables for name in m.stashable_names + m.poppable_names)
+    return list(dict.fromkeys(keys))
+
+
 def _names(names: Iterable[str]) -> tuple[str, ...]:
     if isinstance(names, str):
         raise TypeError(f"expected a list of skip names, such as [{names!r}]")

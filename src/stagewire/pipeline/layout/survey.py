@@ -1,0 +1,164 @@
+"""Runs a model on a sample, to see in which order it uses its layers and what each costs.
+
+It leaves no trace on the model, and holds one layer's graph at a time. Weights on the meta device
+get random values for as long as their layer runs.
+"""
+
+import time
+from collections import Counter
+from collections.abc import Iterable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from stagewire.pipeline.balance import estimate_cost
+from stagewire.pipeline.boundary import alias
+from stagewire.pipeline.costs import Cost
+from stagewire.pipeline.interception import Function, active_modes, intercepting_layers, set_modes
+from stagewire.pipeline.layout.layers import Use
+from stagewire.pipeline.metadata import FORM, HISTORY, PLACE
+from stagewire.pipeline.microbatch import Batch
+from stagewire.pipeline.nested import flatten
+from stagewire.pipeline.profiling import storage_sizes
+from stagewire.pipeline.randomness import own_random_numbers, restart_at
+from stagewire.pipeline.snapshot import LayerState
+
+_RUNS = 5
+_ENOUGH_SECONDS = 2.0
+
+
+def survey(
+    model: nn.Module, uses: Iterable[Use], sample: Batch, device: torch.device
+) -> list[tuple[str, Cost | None]]:
+    """Each call of one of the layers in `uses`, and each use of their weights from outside them."""
+    names = {use.layer: use.name for use in reversed([*uses]) if use.layer is not None}
+    owned = {id(t) for layer in names for t in (*layer.parameters(), *layer.buffers())}
+    weights = {
+        id(tensor): name
+        for name, tensor in (*model.named_parameters(), *model.named_buffers())
+        if id(tensor) in owned
+    }
+    runs: list[list[tuple[str, Cost | None]]] = []
+    deadline = time.perf_counter() + _ENOUGH_SECONDS
+    # The first run warms up, and noise only ever adds, so the fastest of several is the cost.
+    while len(runs) < 2 or (len(runs) < _RUNS and time.perf_counter() < deadline):
+        call, run = next(sample.calls()), _Run(names, weights, device)
+        with ExitStack() as undo:
+            undo.enter_context(own_random_numbers())
+            restart_at(0)
+            LayerState([*model.modules()]).restore(undo)
+            with torch.enable_grad(), intercepting_layers(names, run.call), run:
+                model(*call.args, **call.keywords or {})
+        runs.append(run.finish())
+    alike = [run for run in runs if [name for name, _ in run] == [name for name, _ in runs[-1]]]
+    return [
+        min(column, key=lambda entry: sum(entry[1].seconds) if entry[1] else 0)
+        for column in zip(*alike, strict=True)
+    ]
+
+
+class _Run(TorchFunctionMode):
+    def __init__(
+        self, names: dict[nn.Module, str], weights: dict[int, str], device: torch.device
+    ) -> None:
+        super().__init__()
+        self._names = names
+        self._weights = weights
+        self._like = torch.empty(0, device=device)
+        self._found: list[tuple[str, Cost | None]] = []
+        self._glue: Counter[int] = Counter()  # Nanoseconds, by the layer's call that came before.
+        self._latest = 0
+        self._in_layer = False
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if func in PLACE:
+            return func(self._like if args[0].is_meta else args[0])
+        if func in FORM or func in HISTORY:
+            return func(*args, **kwargs or {})
+        operands = flatten([args, [*(kwargs or {}).values()]])
+        self._found += [(self._weights[id(o)], None) for o in operands if id(o) in self._weights]
+        if any(isinstance(operand, Tensor) and operand.is_meta for operand in operands):
+            args, kwargs = tree_map_only(Tensor, self._with_values, (args, kwargs))
+        start = time.perf_counter_ns()
+        result = func(*args, **kwargs or {})
+        self._glue[self._latest] += time.perf_counter_ns() - start
+        return result
+
+    def call(self, layer: nn.Module, run: Function, args: Any, kwargs: dict[str, Any]) -> Any:
+        if self._in_layer:
+            return run(*args, **kwargs)
+        modes, self._in_layer = active_modes(), True
+        set_modes([mode for mode in modes if mode is not self])
+        try:
+            output, cost = self._measure(layer, args, kwargs)
+            self._latest = len(self._found)
+            self._found.append((self._names[layer], cost))
+            return tree_map_only(Tensor, _cut_from_graph, output)
+        finally:
+            self._in_layer = False
+            set_modes(modes)
+
+    def finish(self) -> list[tuple[str, Cost | None]]:
+        """Code between layers, such as the loss, is charged to the layer before it."""
+        for place, nanoseconds in self._glue.items():
+            name, cost = self._found[place] if self._found else ("", None)
+            if cost is not None:
+                forward, backward = (seconds + nanoseconds / 1e9 for seconds in cost.seconds)
+                self._found[place] = name, Cost(cost.work, forward, backward, cost.held, cost.sent)
+        return self._found
+
+    def _measure(self, layer: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Cost]:
+        weights = {
+            name: self._with_values(tensor).detach().requires_grad_(tensor.requires_grad)
+            for name, tensor in (*layer.named_parameters(), *layer.named_buffers())
+        }
+        inputs = [*_tensors((args, kwargs)), *weights.values()]
+        saved: list[Tensor] = []
+
+        def save(tensor: Tensor) -> Tensor:
+            saved.append(tensor.detach())
+            return saved[-1]
+
+        start = time.perf_counter()
+        with saved_tensors_hooks(save, lambda tensor: tensor):
+            output = torch.func.functional_call(layer, weights, tuple(args), kwargs)
+        middle = time.perf_counter()
+        roots = [tensor for tensor in _tensors(output) if tensor.grad_fn is not None]
+        leaves = [tensor for tensor in inputs if tensor.requires_grad]
+        if roots and leaves:
+            seeds = [torch.ones_like(root) for root in roots]
+            torch.autograd.grad(roots, leaves, seeds, retain_graph=True, allow_unused=True)
+        end = time.perf_counter()
+
+        held = storage_sizes(saved)
+        for address in storage_sizes([*weights.values()]):
+            held.pop(address, None)
+        sent = sum(storage_sizes(_tensors(output)).values())
+        # A cache that the layer wrote to keeps its graph alive, and with that all of these.
+        for tensor in (*saved, *weights.values()):
+            if tensor.layout is torch.strided:
+                tensor.data = tensor.new_empty(0)
+        return output, Cost(
+            estimate_cost(layer), middle - start, end - middle, sum(held.values()), sent
+        )
+
+    def _with_values(self, tensor: Tensor) -> Tensor:
+        if not tensor.is_meta:
+            return tensor
+        made = torch.zeros_like(tensor, device=self._like.device)
+        return made.uniform_(0.001, 0.02) if made.is_floating_point() else made
+
+
+def _tensors(value: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor)]
+
+
+def _cut_from_graph(tensor: Tensor) -> Tensor:
+    return alias(tensor.detach().requires_grad_()) if tensor.grad_fn is not None else tensor

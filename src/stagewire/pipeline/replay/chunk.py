@@ -1,0 +1,222 @@
+"""A chunk of any model: turns a message into a passage through `forward`, and back."""
+
+import pickle
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+
+from stagewire.pipeline.boundary import writable
+from stagewire.pipeline.checkpoint import is_recomputing
+from stagewire.pipeline.chunk import Passed, Task
+from stagewire.pipeline.errors import PipelineError
+from stagewire.pipeline.group import Group
+from stagewire.pipeline.interception import (
+    Function,
+    active_modes,
+    intercepting_functions,
+    intercepting_layers,
+)
+from stagewire.pipeline.layout import Layout
+from stagewire.pipeline.layout.layers import is_compiled
+from stagewire.pipeline.randomness import current_seed, reseed, restart_at, seed_python
+from stagewire.pipeline.replay.depot import Depot, Ticket
+from stagewire.pipeline.replay.passage import Cut, Entry, Layer, Passage
+from stagewire.pipeline.replay.values import Landmarks, Manifest, Values
+from stagewire.pipeline.skip.store import thread
+
+
+class Relay:
+    """What the chunks of one stage share."""
+
+    def __init__(self, layout: Layout, group: Group, device: torch.device) -> None:
+        self.model = layout.model
+        self.device = device
+        self.last_chunk = len(layout.placement) - 1
+        self.depot = Depot(group, layout.placement)
+        self.layers = _describe_layers(layout, group.stage)
+        inside = {module for layer in self.layers.values() for module in layer.modules}
+        self.glue = [module for module in self.model.modules() if module not in inside]
+        self.weights = {
+            id(weight.tensor): weight
+            for weight in (*layout.parameters, *layout.buffers)
+            if not any(name in layout.loose for name in weight.names)
+        }
+        namespaces = [namespace for namespace, _ in layout.skips if namespace is not None]
+        self.landmarks = Landmarks([*self.model.modules(), *namespaces])
+        self.call = 0
+        self.passage: Passage | None = None
+        # One that is also part of another must not reseed when that one recomputes itself.
+        nested = {module for layer in self.layers.values() for module in layer.modules[1:]}
+        self._numbers = {m: self.landmarks.numbers[m] for m in self.layers if m not in nested}
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Wrap a call of the pipeline, until no stage can still ask this one for a tensor."""
+        self.call += 1
+        try:
+            with intercepting_layers(self.layers, self._intercept):
+                yield
+        finally:
+            self.depot.clear()
+
+    def _intercept(
+        self, module: nn.Module, run: Function, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        def seeded(*args: Any, **kwargs: Any) -> Any:
+            # Each layer's seed follows from the one before, which is part of the generator's state.
+            # So it comes out the same when torch's `checkpoint` rewinds and calls the layer again.
+            if (number := self._numbers.get(module)) is not None:
+                reseed(current_seed(), number)
+            return run(*args, **kwargs)
+
+        if self.passage is None:
+            return seeded(*args, **kwargs)
+        return self.passage.call(self.layers[module], seeded, args, kwargs)
+
+
+class ReplayChunk:
+    needs_call = True
+
+    def __init__(self, relay: Relay, number: int) -> None:
+        self._relay = relay
+        self._number = number
+        own = [layer.modules for layer in relay.layers.values() if number in layer.chunks]
+        self.modules = list(dict.fromkeys(m for modules in (relay.glue, *own) for m in modules))
+
+    def forward(self, message: Any, task: Task) -> Passed:
+        header, tensors = message or (None, ())
+        journal, manifest, seed = pickle.loads(header) if header else ([], Manifest(), task.seed)
+        visit = _Visit(self._relay, self._number, task, journal, manifest, seed)
+        sent = [writable(tensor) if tensor.requires_grad else tensor for tensor in tensors]
+        value, checkpoint = task.run(visit.run, task.call, sent)
+        leaves, roots = visit.take_ends()
+        leaves |= dict(zip(manifest.sent, tensors, strict=True))
+        return Passed(value, [leaves[number] for number in manifest.graded], roots, checkpoint)
+
+    def release(self, microbatch: int) -> None:
+        self._relay.depot.discard(Ticket(self._relay.call, self._number, microbatch))
+
+
+class _Visit:
+    """One micro-batch on one chunk. It is run again if the chunk is recomputed."""
+
+    def __init__(
+        self,
+        relay: Relay,
+        chunk: int,
+        task: Task,
+        journal: list[Entry],
+        manifest: Manifest,
+        seed: int,
+    ) -> None:
+        self._relay = relay
+        self._ticket = Ticket(relay.call, chunk, task.microbatch)
+        self._task = task._replace(call=None)
+        self._journal, self._manifest, self._seed = journal, manifest, seed
+        self._fetched: dict[int, Tensor] = {}
+        self._ends: tuple[dict[int, Tensor], list[Tensor]] = {}, []
+
+    def run(self, call: Any, sent: list[Tensor]) -> Any:
+        """Returns the model's output on the last chunk, and otherwise the message for the next."""
+        relay, chunk = self._relay, self._ticket.chunk
+        is_last, is_first_run = chunk == relay.last_chunk, not is_recomputing()
+        values = Values(self._manifest, sent, self._fetch, relay.landmarks, relay.device)
+        journal, result, roots = self._journal.copy(), None, []
+
+        def cut(arguments: list[Any]) -> NoReturn:
+            nonlocal result, roots
+            if is_first_run:
+                with torch._C.DisableTorchFunction():
+                    result, roots = self._hand_over(journal, values, arguments)
+            raise Cut
+
+        passage = Passage(
+            chunk,
+            journal,
+            values,
+            relay.weights,
+            cut,
+            is_writing=is_first_run and not is_last,
+        )
+        restart_at(self._seed)
+        seed_python(self._task.seed)
+        outer, thread.store, relay.passage = thread.store, {}, passage
+        try:
+            with passage.undo, suppress(Cut), self._task.watched():
+                passage.losses_modes = [m for m in active_modes() if m not in passage.outer_modes]
+                with passage, intercepting_functions(passage.operate):
+                    result = relay.model(*call.args, **call.keywords or {})
+                passage.finish()
+                if not is_last:
+                    cut([])  # The model has skipped all the later layers.
+                values.check_aliases()
+            if is_first_run:
+                self._ends = values.leaves, roots
+            return result
+        finally:
+            thread.store, relay.passage = outer, None
+
+    def take_ends(self) -> tuple[dict[int, Tensor], list[Tensor]]:
+        """The withheld tensors' leaves, and the roots. Kept, they would keep the graph alive."""
+        ends, self._ends = self._ends, ({}, [])
+        return ends
+
+    def _hand_over(
+        self, journal: list[Entry], values: Values, arguments: list[Any]
+    ) -> tuple[Any, list[Tensor]]:
+        depot = self._relay.depot
+        # A number means the same tensor in all passes that have come the same way.
+        way = hash(tuple(entry.what for entry in journal))
+        wanted = depot.wanted((self._ticket.chunk, torch.is_grad_enabled(), way))
+        needed = [values.number_of(value) for value in arguments if isinstance(value, Tensor)]
+        manifest, here, roots = values.hand_over(self._ticket.chunk, {*needed, *wanted.copy()})
+        tensors = tuple([here.pop(number) for number in manifest.sent])
+        if here:
+            depot.keep(self._ticket, here, wanted)
+        return (pickle.dumps((journal, manifest, current_seed())), tensors), roots
+
+    def _fetch(self, number: int) -> Tensor:
+        if number not in self._fetched:
+            keeper = self._manifest.keepers.get(number)
+            tensor = None
+            if keeper is not None:
+                tensor = self._relay.depot.fetch(self._ticket._replace(chunk=keeper), number)
+            if tensor is None:
+                raise PipelineError(
+                    f"a tensor of shape {list(self._manifest.forms[number][0])} from an earlier "
+                    "stage is not to be had: its micro-batch is over, or it shared memory with one "
+                    "that has since been changed in place, or TorchScript or a C++ extension used "
+                    "it between layers. Clone it, or move that code into a layer."
+                )
+            self._fetched[number] = tensor
+        return self._fetched[number].clone()
+
+
+def _describe_layers(layout: Layout, stage: int) -> dict[nn.Module, Layer]:
+    chunks_of = {id(w.tensor): w.chunks for w in (*layout.parameters, *layout.buffers)}
+    last_block = max((i for i, use in enumerate(layout.uses) if use.is_block), default=-1)
+    places: dict[nn.Module, list[int]] = {}
+    for place, use in enumerate(layout.uses):
+        if use.layer is not None:
+            places.setdefault(use.layer, []).append(place)
+
+    def having(tensors: Iterable[Tensor]) -> frozenset[int]:
+        everywhere = frozenset(range(len(layout.placement)))
+        return everywhere.intersection(*(chunks_of[id(tensor)] for tensor in tensors))
+
+    layers = {}
+    for module, found in places.items():
+        chunks = having([*module.parameters(), *module.buffers()])
+        homes = [layout.chunk_of(place) for place in found]
+        layers[module] = Layer(
+            name=layout.uses[found[0]].name,
+            modules=list(module.modules()),
+            homes=homes,
+            chunks=chunks,
+            is_held=any(layout.placement[chunk] == stage for chunk in homes),
+            is_watched=found[0] > last_block and not any(map(is_compiled, module.modules())),
+        )
+    return layers

@@ -1,0 +1,86 @@
+"""Keeps the tensors that this stage's chunks have withheld, and hands them over when asked."""
+
+import threading
+import traceback
+from collections.abc import Hashable
+from contextlib import suppress
+from typing import NamedTuple
+
+from torch import Tensor
+
+from stagewire.errors import ClosedError, PeerError
+from stagewire.pipeline.group import Group, Tag
+from stagewire.pipeline.schedule import Placement
+
+
+class Ticket(NamedTuple):
+    """One pass through one chunk."""
+
+    call: int
+    chunk: int
+    microbatch: int
+
+
+class Depot:
+    def __init__(self, group: Group, placement: Placement) -> None:
+        self._group = group
+        self._placement = placement
+        # Shared with the serving threads, which only read this and add to the sets in it.
+        self._shelves: dict[Ticket, tuple[dict[int, Tensor], set[int]]] = {}
+        self._wanted: dict[Hashable, set[int]] = {}
+        self._servers: list[threading.Thread] = []
+
+    def wanted(self, kind: Hashable) -> set[int]:
+        """The tensors that were asked for after earlier passes of this kind."""
+        return self._wanted.setdefault(kind, set())
+
+    def keep(self, ticket: Ticket, tensors: dict[int, Tensor], wanted: set[int]) -> None:
+        self._shelves[ticket] = tensors, wanted
+        if not self._servers:
+            # This stage may be in the middle of a long pass, or waiting for the one that asks.
+            for stage in set(self._placement) - {self._group.stage}:
+                peer = self._group.rank_of(stage)
+                server = threading.Thread(
+                    target=self._serve, args=(peer,), name=f"stagewire-depot-{peer}", daemon=True
+                )
+                server.start()
+                self._servers.append(server)
+
+    def discard(self, ticket: Ticket) -> None:
+        self._shelves.pop(ticket, None)
+
+    def clear(self) -> None:
+        self._shelves.clear()
+
+    def fetch(self, ticket: Ticket, number: int) -> Tensor | None:
+        """The tensor from whichever stage keeps it, or None if that stage no longer does."""
+        peer = self._group.rank_of(self._placement[ticket.chunk])
+        if peer == self._group.rank:
+            return self._find(ticket, number)
+        self._group.streams.send(peer, (*ticket, number), Tag.REQUESTS)
+        tensor: Tensor | None = self._group.streams.recv(peer, Tag.ANSWERS)
+        return tensor
+
+    def join(self) -> None:
+        """Call once the group is closed."""
+        for server in self._servers:
+            if server is not threading.current_thread():
+                server.join()
+
+    def _find(self, ticket: Ticket, number: int) -> Tensor | None:
+        tensors, wanted = self._shelves.get(ticket, ({}, set()))
+        if number not in tensors:
+            return None
+        wanted.add(number)
+        return tensors[number].detach()
+
+    def _serve(self, peer: int) -> None:
+        streams = self._group.streams
+        try:
+            with suppress(PeerError, ClosedError):
+                while True:
+                    *ticket, number = streams.recv(peer, Tag.REQUESTS)
+                    streams.send(peer, self._find(Ticket(*ticket), number), Tag.ANSWERS)
+        except Exception:
+            failure = traceback.format_exc()
+            self._group.close(f"stage {self._group.stage} could not send a tensor:\n{failure}")

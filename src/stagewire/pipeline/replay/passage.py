@@ -1,0 +1,271 @@
+"""One run of a model's `forward` on one chunk: reading the journal, then adding to it."""
+
+from collections import Counter, deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple, NoReturn
+
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from stagewire.pipeline.errors import PipelineError
+from stagewire.pipeline.interception import Function, active_modes, set_modes
+from stagewire.pipeline.metadata import FORM
+from stagewire.pipeline.nested import flatten
+from stagewire.pipeline.replay.operations import may_be_random, name_of, written_by
+from stagewire.pipeline.replay.reach import Locator, Path, Reach, Scene, apply, follow
+from stagewire.pipeline.replay.values import Encoded, Values
+from stagewire.pipeline.skip.store import thread
+from stagewire.pipeline.snapshot import version
+from stagewire.pipeline.weight import Weight
+from stagewire.pipeline.withheld import Withheld
+
+
+@dataclass(frozen=True)
+class Layer:
+    name: str
+    modules: Sequence[nn.Module]
+    """The layer itself, and all that are inside it."""
+    homes: Sequence[int]
+    """The chunk that makes its first call, its second, and so on."""
+    chunks: frozenset[int]
+    """The chunks that could run it, because they have all its weights."""
+    is_held: bool
+    """Whether one of those is on this stage."""
+    is_watched: bool
+    """Whether the loss looks inside it."""
+
+
+class Entry(NamedTuple):
+    what: str | tuple[int, int]
+    """Such as `add` or `layer blocks.3`. For a forward hook, which module's, and which of them."""
+    outcome: Encoded | None
+    """None where a layer begins. What it returned comes after the entries of its hooks."""
+    adopted: Sequence[tuple[Path, int]] = ()
+
+
+class Cut(BaseException):
+    """Leaves the model's `forward`. It is not an `Exception`, so that the model cannot catch it."""
+
+
+class _Divergence(PipelineError):
+    pass
+
+
+class Passage(TorchFunctionMode):
+    def __init__(
+        self,
+        chunk: int,
+        journal: list[Entry],
+        values: Values,
+        weights: Mapping[int, Weight],
+        cut: Callable[[list[Any]], NoReturn],
+        *,
+        is_writing: bool,
+    ) -> None:
+        """Reads `journal`, then appends to it. `weights` has the layers' weights by id.
+
+        `cut` is given the arguments of the first call that is a later chunk's to make.
+        """
+        super().__init__()
+        self._journal = journal
+        self.undo = ExitStack()
+        self.outer_modes = active_modes()
+        self.losses_modes: list[TorchFunctionMode] = []
+        self._chunk = chunk
+        self._unread = deque(journal)
+        self._values = values
+        self._weights = weights
+        self._cut = cut
+        self._is_writing = is_writing
+        self._calls: Counter[str] = Counter()
+        self._in_glue = True
+        self._in_layer = False
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if func in FORM:
+            return func(*args, **kwargs or {})
+        return self.operate(func, func, args, kwargs or {})
+
+    def operate(self, what: Any, run: Function, args: Any, kwargs: dict[str, Any]) -> Any:
+        """A torch call or an `autograd.Function`."""
+        if not self._in_glue:
+            return run(*args, **kwargs)
+        self._in_glue = False
+        try:
+            name, operands = name_of(what), flatten([args, [*kwargs.values()]])
+            if not (may_be_random(name) or any(map(self._has_one_source, operands))):
+                return run(*args, **kwargs)
+            if self._unread:
+                return self._reenact(self._read(name), operands)
+            return self._operate(name, run, args, kwargs, operands)
+        finally:
+            self._in_glue = True
+
+    def call(self, layer: Layer, run: Function, args: Any, kwargs: dict[str, Any]) -> Any:
+        if self._in_layer:
+            return run(*args, **kwargs)
+        # Outside glue, the call is part of an operation, such as a reentrant checkpoint.
+        in_glue, modes = self._in_glue, active_modes()
+        self._in_glue, self._in_layer = False, True
+        hidden = [self] if layer.is_watched else [self, *self.losses_modes]
+        set_modes([mode for mode in modes if mode not in hidden])
+        try:
+            self._calls[layer.name] += 1
+            if in_glue and self._unread:
+                return self._stand_in(layer, self._scene(layer, args, kwargs))
+            self._claim(layer, args, kwargs)
+            resolve = self._values.resolve
+            args, kwargs = tuple(map(resolve, args)), {k: resolve(v) for k, v in kwargs.items()}
+            if in_glue and self._is_writing:
+                return self._run_and_write(layer, run, self._scene(layer, args, kwargs))
+            return run(*args, **kwargs)
+        finally:
+            self._in_glue, self._in_layer = in_glue, False
+            set_modes(modes)
+
+    def finish(self) -> None:
+        if self._unread:
+            self._read("the end of forward")
+
+    def _has_one_source(self, value: Any) -> bool:
+        return isinstance(value, Tensor) and (
+            id(value) in self._weights or self._values.is_numbered(value)
+        )
+
+    def _scene(self, layer: Layer, args: Any, kwargs: dict[str, Any]) -> Scene:
+        return Scene(args, kwargs, thread.store, [vars(module) for module in layer.modules])
+
+    # Reading.
+
+    def _read(self, what: str) -> Entry:
+        if not self._unread or self._unread[0].what != what:
+            earlier = self._unread[0].what if self._unread else "nothing"
+            raise _Divergence(
+                f"the model's forward came to {what} on chunk {self._chunk}, where on an earlier "
+                f"chunk it came to {earlier}. The code between layers runs on every stage, and "
+                "must depend only on the batch and on what the layers return: not on the rank, the "
+                "time, or state that it changes from call to call."
+            )
+        return self._unread.popleft()
+
+    def _reenact(self, entry: Entry, start: Any) -> Any:
+        for path, number in entry.adopted:
+            self._values.adopt(follow(start, path), number)
+        assert entry.outcome is not None
+        return self._values.decode(entry.outcome, start)
+
+    def _stand_in(self, layer: Layer, scene: Scene) -> Any:
+        what = f"layer {layer.name}"
+        self._read(what)
+        while (entry := self._unread.popleft()).what != what:
+            if isinstance(entry.what, tuple):
+                module = layer.modules[entry.what[0]]
+                for hook in [*module._forward_hooks.values()][entry.what[1] :][:1]:
+                    # A hook that a rank has for itself, or runs now and then, is only for show.
+                    with suppress(_Divergence):
+                        self._as_glue(hook, module, *self._reenact(entry, scene))
+        result, changes = self._reenact(entry, scene)
+        apply(changes, scene, self.undo, is_held=layer.is_held)
+        return result
+
+    def _as_glue(self, function: Function, *args: Any) -> Any:
+        self._in_glue = True
+        try:
+            with self:
+                return function(*args)
+        finally:
+            self._in_glue = False
+
+    # Running.
+
+    def _claim(self, layer: Layer, args: Any, kwargs: dict[str, Any]) -> None:
+        """Return only if this chunk is to run the layer."""
+        home = layer.homes[min(self._calls[layer.name], len(layer.homes)) - 1]
+        if home > self._chunk or self._chunk not in layer.chunks:
+            self._give_way(f"calls {layer.name}", max(layer.homes), [args, [*kwargs.values()]])
+
+    def _give_way(self, action: str, last_chunk: int, arguments: list[Any]) -> NoReturn:
+        if last_chunk > self._chunk:
+            self._cut(flatten(arguments))
+        raise PipelineError(
+            f"the model {action}, which belongs to chunk {last_chunk}, after it has moved on to "
+            f"chunk {self._chunk}. Pass sample= to Pipeline, so that it sees the order in which "
+            "the layers really run, or choose another split."
+        )
+
+    def _operate(
+        self, name: str, run: Function, args: Any, kwargs: dict[str, Any], operands: list[Any]
+    ) -> Any:
+        for operand in operands:
+            weight = self._weights.get(id(operand))
+            if weight is not None and self._chunk not in weight.chunks and name != "requires_grad":
+                self._give_way(f"uses {weight.name}", weight.chunks[-1], operands)
+        result = run(*args, **kwargs)
+        if not self._is_writing:
+            return result
+        places = {id(operand): (i,) for i, operand in enumerate(operands)}
+
+        def locate(value: Any) -> Path | None:
+            return places.get(id(value)) if isinstance(value, Tensor) else None
+
+        for operand in operands:
+            if type(operand) is Withheld and operand.contents is not None:
+                self._values.resolve(operand)  # An in-place operation returns the contents.
+        # A hook's handle is of use only where the tensor is.
+        outcome = None if name.startswith("register_") else result
+        self._write(name, outcome, locate, written_by(name, args, kwargs))
+        return result
+
+    def _run_and_write(self, layer: Layer, run: Function, scene: Scene) -> Any:
+        what, reach = f"layer {layer.name}", Reach(scene)
+        self._journal.append(Entry(what, None))
+        with self._writing_hooks(layer, reach.path_in_arguments):
+            result = run(*scene.args, **scene.kwargs)
+        written = [tensor for tensor, was in reach.tensors if version(tensor) != was]
+        self._write(what, (result, reach.changes(self.undo)), reach.path_in_arguments, written)
+        return result
+
+    @contextmanager
+    def _writing_hooks(self, layer: Layer, locate: Locator) -> Iterator[None]:
+        """Forward hooks count as glue: they are how models collect hidden states and routing."""
+
+        def write(which: tuple[int, int], hook: Function, module: nn.Module, *args: Any) -> Any:
+            self._write(which, args, locate, ())
+            return self._as_glue(hook, module, *args)
+
+        hooked = [
+            ((place, position), module._forward_hooks, key, hook)
+            for place, module in enumerate(layer.modules)
+            if module._forward_hooks
+            for position, (key, hook) in enumerate(module._forward_hooks.items())
+        ]
+        for which, hooks, key, hook in hooked:
+            hooks[key] = partial(write, which, hook)
+        try:
+            yield
+        finally:
+            for _, hooks, key, hook in hooked:
+                if key in hooks:
+                    hooks[key] = hook
+
+    def _write(
+        self, what: str | tuple[int, int], outcome: Any, locate: Locator, written: Sequence[Any]
+    ) -> None:
+        adopted = [
+            (path, self._values.adopt(tensor))
+            for tensor in written
+            if isinstance(tensor, Tensor)
+            and not self._has_one_source(tensor)
+            and (path := locate(tensor)) is not None
+        ]
+        try:
+            encoded = self._values.encode(outcome, locate)
+        except Exception as error:  # Each class refuses to be pickled in its own way.
+            source = what if isinstance(what, str) else "a module with a forward hook"
+            raise PipelineError(f"what {source} returned cannot cross stages: {error}") from error
+        self._journal.append(Entry(what, encoded, adopted))

@@ -1,0 +1,147 @@
+"""Turns the model that every rank built into this rank's share of it."""
+
+import logging
+import os
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
+from itertools import pairwise, zip_longest
+from typing import Any, cast
+
+import torch
+from torch import nn
+
+from stagewire.pipeline.chunk import Chunk, SequenceChunk
+from stagewire.pipeline.errors import PipelineError
+from stagewire.pipeline.executor import Executor
+from stagewire.pipeline.gradients import Gradients
+from stagewire.pipeline.group import Group
+from stagewire.pipeline.hollow import hollow_out
+from stagewire.pipeline.initial import give_values
+from stagewire.pipeline.layout import Layout, Wishes, lay_out
+from stagewire.pipeline.layout.layers import is_compiled
+from stagewire.pipeline.randomness import drawing_from, own_python_numbers, own_random_numbers
+from stagewire.pipeline.replay import Relay, ReplayChunk
+from stagewire.pipeline.weight import Weight
+
+logger = logging.getLogger(__name__)
+
+# With the process id, which a fork changes, this tells one process from all others on any host.
+_INTERPRETER = uuid.uuid4().hex
+
+
+class Stage:
+    """Made jointly. Afterwards `model` has only this stage's weights."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        group: Group,
+        wishes: Wishes,
+        weights: str | os.PathLike[str] | None,
+        *,
+        watch_loss: bool,
+    ) -> None:
+        # Ranks that are threads of one process cannot share its generator and still replay masks.
+        process = _INTERPRETER, os.getpid()
+        self._generator = torch.Generator() if group.gather(process).count(process) > 1 else None
+        self._group, device = group, wishes.device
+        model, compile_ = _uncompiled(model)
+        with self._own_generator():
+            layout = lay_out(model, wishes, group)
+        check_same_everywhere(group, layout.describe())
+        if group.rank == 0 and wishes.microbatches * group.replicas > 1:
+            _warn_of_batch_norm(model)
+        give_values(model, layout.parameters, layout.buffers, group, weights, device)
+
+        def kept(weight: Weight) -> Weight:
+            return weight if group.stage in weight.stages else hollow_out(model, weight, device)
+
+        self.layout = layout = replace(
+            layout,
+            parameters=[*map(kept, layout.parameters)],
+            buffers=[*map(kept, layout.buffers)],
+            uses=[replace(use, weight=None) for use in layout.uses],
+        )
+        self.parameters = [weight for weight in layout.parameters if group.stage in weight.stages]
+        for layer in {use.layer for use in layout.uses}:
+            if compile_ and layer is not None and not is_compiled(layer):
+                layer._compiled_call_impl = compile_(layer._call_impl)
+
+        self._relay = None if layout.is_sequence else Relay(layout, group, device)
+        own = [number for number, stage in enumerate(layout.placement) if stage == group.stage]
+        self.gradients = Gradients(
+            model, layout.parameters, layout.buffers, group, layout.placement
+        )
+        self.executor = Executor(
+            {number: self._make_chunk(layout, number) for number in own},
+            group,
+            layout.placement,
+            self.gradients,
+            {id(weight.tensor): weight.name for weight in self.parameters},
+            device,
+            watch_loss=watch_loss,
+        )
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Wrap passes, up to a message that shows that the last stage has finished its own."""
+        with self._own_generator(), own_random_numbers():
+            if self._relay is None:
+                yield
+            else:
+                with own_python_numbers(), self._relay.running():
+                    yield
+
+    def close(self, reason: str) -> None:
+        self._group.close(reason)
+        self.gradients.close()
+        if self._relay is not None:
+            self._relay.depot.join()
+
+    def _own_generator(self) -> AbstractContextManager[None]:
+        return nullcontext() if self._generator is None else drawing_from(self._generator)
+
+    def _make_chunk(self, layout: Layout, number: int) -> Chunk:
+        if self._relay is not None:
+            return ReplayChunk(self._relay, number)
+        start, end = [*pairwise([0, *layout.starts, len(layout.uses)])][number]
+        layers = [use.layer for use in layout.uses[start:end] if use.layer is not None]
+        return SequenceChunk(layers, start, end == len(layout.uses), layout.skips)
+
+
+def check_same_everywhere(group: Group, description: list[str]) -> None:
+    first, *others = group.gather(description)
+    for rank, other in enumerate(others, start=1):
+        for ours, theirs in zip_longest(first, other):
+            if ours != theirs:
+                raise PipelineError(
+                    f"ranks 0 and {rank} built different pipelines: "
+                    f"one has {ours!r} where the other has {theirs!r}"
+                )
+
+
+def _uncompiled(model: nn.Module) -> tuple[nn.Module, Callable[[Any], Any] | None]:
+    """For `torch.compile(model)`, the model and a function that compiles with the same options."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"the model must be an nn.Module, not a {type(model).__name__}")
+    if model._compiled_call_impl is not None:
+        raise TypeError(
+            "a model that is compiled in place cannot be cut: pass torch.compile(model), or call "
+            "compile() on each of its blocks"
+        )
+    if is_compiled(model):
+        return cast(nn.Module, model._orig_mod), cast(Any, model.dynamo_ctx)
+    return model, None
+
+
+def _warn_of_batch_norm(model: nn.Module) -> None:
+    for name, module in model.named_modules():
+        if isinstance(module, nn.modules.batchnorm._BatchNorm) and module.training:
+            logger.warning(
+                "layer %s is a batch norm: in training it takes its statistics from each "
+                "micro-batch, so results will differ from the unsplit model's.",
+                name,
+            )
+            return
