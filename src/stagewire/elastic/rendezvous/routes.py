@@ -1,6 +1,7 @@
 """Addresses, found by asking the kernel, so that no host name or interface has to be right."""
 
 import socket
+from collections.abc import Iterator
 from contextlib import suppress
 from ipaddress import ip_address
 
@@ -16,16 +17,20 @@ def probe(endpoint: Endpoint, timeout: float) -> tuple[str, str]:
         raise OSError(f"{endpoint.host!r} is not a host name") from None
 
 
-def own_address(endpoint: Endpoint) -> str | None:
-    """The first of the endpoint's addresses that belongs to this machine."""
+def toward(endpoint: Endpoint) -> Iterator[tuple[str, str]]:
+    """The same pair for each of the endpoint's addresses that has a route. Sends nothing."""
     with suppress(OSError, UnicodeError):
         for family, kind, _, _, address in socket.getaddrinfo(*endpoint, type=socket.SOCK_DGRAM):
-            # Connecting a datagram socket sends nothing; it only chooses a route.
             with suppress(OSError), socket.socket(family, kind) as trial:
                 trial.connect(address)
-                source, target = trial.getsockname()[0], trial.getpeername()[0]
-                if source == target or ip_address(target).is_loopback:
-                    return str(target)
+                yield trial.getsockname()[0], trial.getpeername()[0]
+
+
+def own_address(endpoint: Endpoint) -> str | None:
+    """The first of the endpoint's addresses that belongs to this machine."""
+    for source, target in toward(endpoint):
+        if source == target or ip_address(target).is_loopback:
+            return target
     return None
 
 

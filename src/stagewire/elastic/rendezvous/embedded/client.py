@@ -205,6 +205,8 @@ class _Store:
 
     def _fail(self, error: StagewireError) -> None:
         with self._wanted:
+            if self._closed:
+                return
             stream, pending = self._stream, self._pending
             self._stream, self._pending = None, {}
         if stream:
