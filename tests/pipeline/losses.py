@@ -17,7 +17,8 @@ class Driver:
         self.model = model
         self.microbatches = microbatches
         self.share = replica.get("share", (0, 1))
-        self.loss = Loss(loss_fn, normalizer, replica.get("gather"))
+        self.gather = replica.get("gather")
+        self.loss = Loss(loss_fn, normalizer, self.gather)
         self.joined = None
 
     def step(self, *args, target=None, scale=None, **keywords):

@@ -8,6 +8,8 @@ from torch import nn
 from torch.nn import functional as F
 
 from stagewire.pipeline import PipelineError
+from stagewire.pipeline.loss import Loss
+from tests.pipeline.losses import Driver, assert_exact, gradients, on_replicas, unsplit
 from tests.pipeline.ranks import Apply, assert_matches_unsplit, mlp, on_pipeline, regression
 
 CLASSES = 5
@@ -114,21 +116,113 @@ def token_batches():
     return batches
 
 
-@pytest.mark.parametrize("microbatches", [1, 3, 4])
+def keyword_batches():
+    return [{"input": x, "target": y} for x, y in token_batches()]
+
+
+@pytest.mark.parametrize(("microbatches", "replicas"), [(3, 1), (4, 1), (2, 3)])
 @pytest.mark.parametrize("name", BY_SHARES)
-def test_known_losses_are_exact_one_microbatch_at_a_time(name, microbatches, caplog):
-    assert_matches_unsplit(
-        language_model(), token_batches(), BY_SHARES[name], microbatches=microbatches
-    )
+def test_known_losses_are_exact_one_microbatch_at_a_time(name, microbatches, replicas, caplog):
+    options = {"loss_fn": BY_SHARES[name], "microbatches": microbatches, "replicas": replicas}
+    assert not assert_exact(language_model(), keyword_batches(), **options)
     assert not caplog.records
 
 
+@pytest.mark.parametrize("replicas", [1, 3])
 @pytest.mark.parametrize("name", JOINED)
-def test_other_losses_are_exact_on_the_joined_batch_and_say_so_once(name, caplog):
-    assert_matches_unsplit(
-        language_model(), token_batches(), JOINED[name], stages=3, microbatches=4
-    )
-    assert caplog.text.count("called on the whole batch") == 1
+def test_other_losses_are_exact_on_the_joined_batch_and_say_so_once(name, replicas, caplog):
+    options = {"loss_fn": JOINED[name], "microbatches": 4, "replicas": replicas}
+    assert assert_exact(language_model(), keyword_batches(), **options)
+    assert caplog.text.count("called on the whole batch") == replicas
+
+
+@pytest.mark.parametrize(("stages", "replicas"), [(3, 1), (4, 2)])
+@pytest.mark.parametrize("loss_fn", [flat, JOINED["contrastive"]])
+def test_both_ways_work_across_stages_even_if_a_replica_has_no_samples(loss_fn, stages, replicas):
+    x, y = token_batches()[1]
+    batches = [*token_batches(), (x[:1], y[:1]), (x[:3], y[:3])]
+    assert_matches_unsplit(language_model(), batches, loss_fn, stages=stages, replicas=replicas)
+
+
+def test_a_weight_that_the_loss_reads_is_counted_once_and_scaled():
+    def loss_of(model):
+        return lambda o, y: flat(o, y) + model[2].weight.square().sum()
+
+    def run(driver, replica):
+        driver.loss = Loss(loss_of(driver.model), None, driver.gather)
+        return driver.step(x[:2], target=y[:2], scale=lambda seed: seed * 8)
+
+    model, (x, y) = language_model(), token_batches()[1]
+    losses, found = on_replicas(3, model, run)
+    wanted = loss_of(model)(model(x[:2]), y[:2])
+    (8 * wanted).backward()
+    torch.testing.assert_close((losses, found), ([wanted] * 3, gradients(model)))
+
+
+class Untouchable(torch.Tensor):
+    @classmethod
+    def __torch_function__(cls, func, types, args=(), kwargs=None):
+        raise AssertionError(f"{func} touched a tensor that the loss does not use")
+
+
+@pytest.mark.parametrize("loss_fn", [flat, JOINED["contrastive"], JOINED["fused"]])
+def test_outputs_that_the_loss_does_not_use_are_left_alone(loss_fn):
+    def on_logits(output, target):
+        return loss_fn(output["logits"], target)
+
+    cache = torch.zeros(3).as_subclass(Untouchable)
+    model = language_model().append(Apply(lambda x: {"cache": cache, "sum": x.sum(), "logits": x}))
+    assert_exact(model, keyword_batches(), loss_fn=on_logits)
+    x, y = token_batches()[2]
+    found = Driver(model, loss_fn=on_logits).evaluate(x, target=y)
+    torch.testing.assert_close(found, on_logits(model(x), y))
+
+
+def test_an_output_with_no_rows_needs_a_normalizer():
+    def loss_fn(output, target):
+        return flat(output[0], target) + output[1]
+
+    model = language_model().append(Apply(lambda x: (x, x.square().mean())))
+    batch = keyword_batches()[0]
+    with pytest.raises(PipelineError, match=r"output of shape \[\].*normalizer="):
+        Driver(model, loss_fn=loss_fn).step(**batch)
+    assert not assert_exact(model, [batch], loss_fn=loss_fn, normalizer="samples")
+
+
+def test_a_normalizer_spares_a_loss_fn_from_being_joined():
+    def labelled(input, target):
+        return (target >= 0).sum()
+
+    model, options = language_model(), {"loss_fn": JOINED["divided by item"]}
+    assert not assert_exact(model, keyword_batches(), normalizer=labelled, replicas=2, **options)
+    batch = keyword_batches()[2]
+    found = Driver(model, normalizer=labelled, **options).evaluate(**batch)
+    torch.testing.assert_close([found], unsplit(model, [batch], options["loss_fn"])[0])
+
+
+@pytest.mark.parametrize("own_batches", [False, True])
+def test_evaluate_gives_the_output_for_what_was_passed_and_the_loss_over_all(own_batches):
+    def run(driver, replica):
+        rows = shares[replica]
+        return driver.evaluate(x[rows]), driver.evaluate(x[rows], target=y[rows])
+
+    model, (x, y) = language_model(), token_batches()[1]
+    shares = [slice(0, 3), slice(3, 8)] if own_batches else [slice(None)] * 2
+    found, _ = on_replicas(2, model, run, own_batches=own_batches, loss_fn=flat)
+    torch.testing.assert_close(found, [(model(x[rows]), flat(model(x), y)) for rows in shares])
+
+
+@pytest.mark.parametrize(
+    ("layer", "message"),
+    [
+        (lambda x: x.T.unsqueeze(2), "batch on dimension 0"),
+        (lambda x: x[:, : len(x)], "pad the output"),
+        (lambda x: (x, len(x)), "other than their tensors"),
+    ],
+)
+def test_outputs_that_cannot_be_joined_are_refused(layer, message):
+    with pytest.raises(PipelineError, match=message):
+        Driver(Apply(layer), microbatches=2).evaluate(torch.randn(5, 4))
 
 
 def test_a_wholly_masked_batch_is_nan_with_zero_gradients_as_in_torch():

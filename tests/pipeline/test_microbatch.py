@@ -2,31 +2,49 @@ import numpy as np
 import pytest
 import torch
 
-from stagewire.pipeline import NoChunk, PipelineError
-from stagewire.pipeline.microbatch import Batch, join
+from stagewire.pipeline import NoChunk
+from stagewire.pipeline.microbatch import Batch
 
 
 @pytest.mark.parametrize(
     ("samples", "microbatches", "sizes"), [(8, 3, [3, 3, 2]), (9, 4, [3, 2, 2, 2]), (2, 8, [1, 1])]
 )
 def test_sizes_are_even_and_never_empty(samples, microbatches, sizes):
-    assert Batch(torch.zeros(samples), None, microbatches).sizes == sizes
+    assert Batch((torch.zeros(samples),), {}, None, microbatches).sizes == sizes
 
 
 def test_tensors_are_cut_and_everything_else_is_repeated():
     x = torch.arange(4)
-    first, second = Batch({"a": x, "b": (x, "same", torch.tensor(7))}, None, 2).inputs()
-    assert (first["a"].tolist(), second["a"].tolist()) == ([0, 1], [2, 3])
-    assert second["b"][0] is second["a"]
-    assert second["b"][1:] == ("same", 7)
+    first, second = Batch((x, None), {"b": (x, "same", torch.tensor(7))}, None, 2).calls()
+    assert (first.args[0].tolist(), second.args[0].tolist()) == ([0, 1], [2, 3])
+    assert second.keywords["b"][0] is second.args[0]
+    assert second.keywords["b"][1:] == ("same", 7)
+    assert second.args[1] is None
 
 
 def test_a_marked_tensor_is_not_cut():
-    first, second = Batch(
-        {"x": torch.arange(4), "table": NoChunk(torch.arange(3))}, None, 2
-    ).inputs()
-    assert first["table"].tolist() == second["table"].tolist() == [0, 1, 2]
-    assert second["x"].tolist() == [2, 3]
+    first, second = Batch((NoChunk(torch.arange(3)),), {"x": torch.arange(4)}, None, 2).calls()
+    assert first.args[0].tolist() == second.args[0].tolist() == [0, 1, 2]
+    assert second.keywords["x"].tolist() == [2, 3]
+
+
+def test_calls_are_fresh_copies_each_time():
+    x = torch.zeros(4)
+    batch = Batch((x,), {}, None, 2)
+    for call in batch.calls():
+        call.args[0].add_(1)
+    assert not x.any()
+    assert not any(call.args[0].any() for call in batch.calls())
+
+
+@pytest.mark.parametrize(("samples", "sizes"), [(7, [[2, 1], [1, 1], [1, 1]]), (2, [[1], [1], []])])
+def test_replicas_share_out_every_row_once(samples, sizes):
+    x = torch.arange(samples)
+    batches = [Batch((), {"x": x}, -x, 2, (replica, 3)) for replica in range(3)]
+    assert [batch.sizes for batch in batches] == sizes
+    assert torch.cat([call.keywords["x"] for b in batches for call in b.calls()]).equal(x)
+    assert torch.cat([target for batch in batches for target in batch.targets()]).equal(-x)
+    assert len({batch.fingerprint() for batch in batches}) == 1
 
 
 @pytest.mark.parametrize(
@@ -41,7 +59,7 @@ def test_a_marked_tensor_is_not_cut():
 )
 def test_batches_that_cannot_be_cut_are_refused(inputs, target, error, message):
     with pytest.raises(error, match=message):
-        Batch(inputs, target, 2)
+        Batch((inputs,), {}, target, 2)
 
 
 @pytest.mark.parametrize("shape", [(2, 1), (6, 5), (4096, 64)])
@@ -51,23 +69,9 @@ def test_fingerprint_follows_values_and_order_but_not_strides(shape, dtype):
     x[:, :-1] *= torch.arange(shape[1] - 1) > 0  # A padded first column must not hide the rest.
 
     def fingerprint(inputs, target=x):
-        return Batch(inputs, target, 2).fingerprint()
+        return Batch((inputs,), {}, target, 2).fingerprint()
 
     assert fingerprint(x) == fingerprint(x.T.contiguous().T)
     assert fingerprint(x) != fingerprint(x.flip(0))
     assert fingerprint(x) != fingerprint(x, target=-x)
     assert fingerprint((x, True)) != fingerprint((x, False))
-
-
-@pytest.mark.parametrize(
-    ("outputs", "message"),
-    [
-        ([torch.zeros(()), torch.zeros(())], "batch on dimension 0"),
-        ([torch.zeros(5, 2), torch.zeros(5, 2)], "batch on dimension 0"),
-        ([torch.zeros(2, 3), torch.zeros(2, 4)], "pad the output"),
-        ([(torch.zeros(2), 1), (torch.zeros(2), 2)], "other than their tensors"),
-    ],
-)
-def test_outputs_that_cannot_be_joined_are_refused(outputs, message):
-    with pytest.raises(PipelineError, match=message):
-        join(outputs, [2, 2])

@@ -10,6 +10,7 @@ from torch.nn import functional as F
 
 from stagewire.pipeline import PipelineError
 from tests.pipeline.losses import Driver, assert_exact, gradients, on_replicas, unsplit
+from tests.pipeline.ranks import assert_matches_unsplit, on_pipeline
 
 CLASSES = 5
 WEIGHTS = torch.tensor([0.0, 0.5, 1.0, 2.0, 4.0])
@@ -357,3 +358,52 @@ def test_evaluate_works_in_inference_mode_and_on_every_replica():
             return driver.evaluate(**{key: value.clone() for key, value in batch.items()})
 
     torch.testing.assert_close(on_replicas(2, model, run)[0], [model(**batch)] * 2)
+
+
+class Block(nn.Linear):
+    def forward(self, x):
+        x = super().forward(x).tanh()
+        return x, balance(x)
+
+
+class Stacked(nn.Module):
+    """Its blocks hand out balancing losses, which it adds up in place as it goes."""
+
+    def __init__(self, loss, start=lambda: 0):
+        super().__init__()
+        self.embedding = nn.Embedding(CLASSES, 4)
+        self.blocks = nn.ModuleList([Block(4, 4) for _ in range(3)])
+        self.head = nn.Linear(4, CLASSES)
+        self.loss, self.start = loss, start
+
+    def forward(self, x, y):
+        hidden, auxiliary = self.embedding(x), self.start()
+        for block in self.blocks:
+            hidden, term = block(hidden)
+            auxiliary += term
+        return {"loss": self.loss(self.head(hidden), y, auxiliary)}
+
+
+@pytest.mark.parametrize("options", [{"checkpoint": "always"}, {"stages": 4, "replicas": 2}])
+@pytest.mark.parametrize("name", ["smoothed class weights", "clamped", "divided by item"])
+def test_the_same_holds_across_stages(name, options):
+    model = Stacked(lambda o, y, _: {**AT_ONCE, **JOINED}[name](o, y, None))
+    one = {key: value[:1] for key, value in batches()[0].items()}
+    assert_matches_unsplit(model, [*batches(), one], None, microbatches=3, **options)
+
+
+@pytest.mark.parametrize("start", [lambda: 0, lambda: torch.zeros(())])
+def test_terms_from_the_blocks_of_earlier_stages_are_not_dropped(start):
+    def loss(logits, y, auxiliary):
+        auxiliary += ce(logits, y)
+        return auxiliary
+
+    def train(pipe):
+        return [pipe.step(**batch) for _ in range(2)], gradients(pipe)
+
+    model, batch = Stacked(loss, start), batches()[2]
+    results = on_pipeline(model, 3, train, microbatches=3, split=["blocks.1", "blocks.2"])
+    driver = Driver(model)
+    losses = [driver.step(**batch) for _ in range(2)]
+    found = {name: gradient for _, some in results for name, gradient in some.items()}
+    torch.testing.assert_close((results[0][0], found), (losses, gradients(model)))

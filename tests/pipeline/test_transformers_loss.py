@@ -8,7 +8,9 @@ import transformers
 from torch.nn import functional as F
 
 from stagewire.pipeline import PipelineError
+from stagewire.pipeline.replay.depot import Depot
 from tests.pipeline.losses import Driver, assert_exact, gradients
+from tests.pipeline.ranks import assert_matches_unsplit, on_pipeline
 
 WORDS = 32
 SIZES = {"hidden_size": 8, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 8}
@@ -147,3 +149,53 @@ def test_evaluate_returns_the_whole_output_with_its_loss_and_cache():
     assert found["loss"] is found.loss
     torch.testing.assert_close(found[:2], wanted[:2])
     torch.testing.assert_close(found[2].layers[1].keys, wanted[2].layers[1].keys)
+
+
+@pytest.mark.parametrize(
+    ("case", "options"),
+    [
+        ("causal", {"checkpoint": "always"}),
+        ("gpt2", {"stages": 4, "replicas": 2}),
+        ("seq2seq", {}),
+        ("answers", {"schedule": "zb-h1"}),
+    ],
+)
+def test_the_same_holds_across_stages(case, options, caplog):
+    name, config, labels = MODELS[case]
+    model, batches = build(name, **config), [text(labels, False), text(labels, True)]
+    batches.append({key: value[-1:] for key, value in batches[0].items()})
+    assert_matches_unsplit(model, batches, None, microbatches=3, **options)
+    assert not [record for record in caplog.records if record.name.startswith("stagewire")]
+
+
+def test_a_balancing_loss_reaches_the_routers_of_earlier_stages():
+    experts = {"num_local_experts": 4, "router_aux_loss_coef": 0.5, "initializer_range": 0.5}
+    model = build("MixtralForCausalLM", **DECODER, **experts, output_router_logits=True)
+    batch = text(tokens, True)
+
+    def train(pipe):
+        loss = pipe.step(**batch)
+        return loss, pipe.evaluate(**batch).loss, gradients(pipe)
+
+    first, last = on_pipeline(model, 2, train, microbatches=3)
+    loss = Driver(model).step(**batch)
+    torch.testing.assert_close((*first[:2], first[2] | last[2]), (loss, loss, gradients(model)))
+
+
+@pytest.mark.parametrize("power", [None, 0.5])
+def test_loss_fn_fetches_the_hidden_states_that_it_uses_and_no_cache(power, monkeypatch):
+    def loss_fn(output, target):
+        loss = F.cross_entropy(output.logits.flatten(0, 1), target.flatten())
+        size = output.hidden_states[0].square().mean()
+        return loss + (size if power is None else size**power)
+
+    def fetch(self, ticket, number):
+        fetched.append(original(self, ticket, number))
+        return fetched[-1]
+
+    fetched, original = [], Depot.fetch
+    monkeypatch.setattr(Depot, "fetch", fetch)
+    model = build("LlamaForCausalLM", **DECODER, output_hidden_states=True)
+    batch = text(tokens, True)
+    assert_matches_unsplit(model, [(batch["input_ids"], batch["labels"])] * 2, loss_fn)
+    assert {tensor.shape[1:] for tensor in fetched} == {(6, 8)}

@@ -16,8 +16,9 @@ from torch import Tensor
 from stagewire.pipeline.errors import PipelineError
 from stagewire.pipeline.loss.probe import Findings, Key, Rule, keyed
 from stagewire.pipeline.loss.reductions import names
+from stagewire.pipeline.loss.scalars import Kind, Scalar
 from stagewire.pipeline.loss.steps import replay
-from stagewire.pipeline.loss.tape import DIVISIONS, Kind, Scalar
+from stagewire.pipeline.loss.tape import DIVISIONS
 
 _ADDITIVE = names("""
     add cat clone concat detach flatten getitem hstack iadd isub mean neg radd reshape rsub squeeze

@@ -145,7 +145,7 @@ class OwnLoss(StepLoss):
         size, roots = self._batch.sizes[microbatch], []
         for index, term in enumerate(formula.terms):
             scalar, number = term.scalar, term.scalar.number()
-            if trains := _trains(term):
+            if trains := scalar.trains():
                 assert isinstance(scalar.value, Tensor)
                 roots.append((index, scalar.value, scalar.factor))
             if term.rule is Rule.CONSTANT and not _agree(term, number, self._first[index].item()):
@@ -190,7 +190,7 @@ class OwnLoss(StepLoss):
 
     def _predict(self, term: Term, first: float) -> list[float] | None:
         sizes, recipes = self._batch.sizes, self._tape.recipes
-        if _trains(term):
+        if term.scalar.trains():
             return None
         by_size = term.rule is Rule.CONSTANT or (
             term.rule is Rule.SIZE and not self._tape.irregular
@@ -234,13 +234,9 @@ class OwnLoss(StepLoss):
         self._notices.warn(
             term.scalar.site,
             f"the term of the model's loss at {term.scalar.site} mixes samples, as a balancing "
-            "loss does. It sees one micro-batch at a time and is averaged over them by samples, "
-            "so it will differ from the unsplit model's.",
+            "loss does, or is made inside a block or on an earlier stage. It sees one micro-batch "
+            "at a time and is averaged by samples, so it may differ from the unsplit model's.",
         )
-
-
-def _trains(term: Term) -> bool:
-    return isinstance(term.scalar.value, Tensor) and term.scalar.value.requires_grad
 
 
 def _agree(term: Term, ours: float, theirs: float, scale: float = 0.0) -> bool:

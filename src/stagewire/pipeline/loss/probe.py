@@ -17,7 +17,8 @@ from torch import Tensor
 
 from stagewire.pipeline.loss.output import find_loss
 from stagewire.pipeline.loss.protocol import Collector
-from stagewire.pipeline.loss.tape import Kind, Scalar, Tape
+from stagewire.pipeline.loss.scalars import Kind, Scalar
+from stagewire.pipeline.loss.tape import Tape
 from stagewire.pipeline.microbatch import Batch, Call
 
 Key = tuple[str, str, str, int]

@@ -7,6 +7,7 @@ recorded on the first micro-batch, as a recipe, and repeated on the others' inpu
 
 from collections.abc import Sequence
 from functools import partial
+from operator import getitem
 from typing import Any
 
 import torch
@@ -16,16 +17,9 @@ from stagewire.pipeline.loss.reductions import names
 from stagewire.pipeline.loss.steps import Step, leaves, replay, substitute
 from stagewire.pipeline.microbatch import Batch, Call
 from stagewire.pipeline.nested import take_apart
+from stagewire.pipeline.replay.operations import may_be_random
 
 _FACTORIES = names("arange empty eye full linspace ones scalar_tensor zeros")
-_RANDOM = (
-    *names("bernoulli binomial cauchy exponential geometric gumbel log_normal multinomial"),
-    *names("normal poisson rand rrelu uniform dropout alpha_dropout feature_ _sample _standard"),
-)
-
-
-def is_random(name: str) -> bool:
-    return name.startswith(_RANDOM)
 
 
 class Recipes:
@@ -46,7 +40,7 @@ class Recipes:
 
     def note_read(self, values: Any) -> None:
         """Numbers that Python took from a tensor look like constants when they come back."""
-        self._read.update(leaves(values))
+        self._read.update(leaves([values]))
 
     def prepare(
         self, name: str, func: Any, args: Any, kwargs: dict[str, Any], tensors: list[Tensor]
@@ -54,11 +48,11 @@ class Recipes:
         """Before a call on `tensors`: the step to `record` after it, if it can be repeated."""
         if not tensors and name not in _FACTORIES and not _is_constant(name, args):
             return None
-        if not all(map(self.of, tensors)) or is_random(name) or kwargs.get("out") is not None:
+        if not all(map(self.of, tensors)) or may_be_random(name) or kwargs.get("out") is not None:
             return None
         if self._read and any(map(self._may_be_read, leaves((args, kwargs)))):
             return None
-        args, kwargs = substitute((args, kwargs), lambda v: self.of(v) or v)
+        args, kwargs = substitute((args, kwargs), lambda value: self.of(value) or value)
         return Step(func, args, kwargs)
 
     def record(self, step: Step, first: Any, result: Any) -> None:
@@ -71,7 +65,7 @@ class Recipes:
         elif isinstance(result, tuple | list):
             for index, item in enumerate(result):
                 if isinstance(item, Tensor):
-                    self._add(item, Step(lambda items, i: items[i], (step, index)))
+                    self._add(item, Step(getitem, (step, index)))
 
     def forget_tensors(self) -> None:
         self._steps.clear()

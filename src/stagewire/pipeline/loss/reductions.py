@@ -2,7 +2,6 @@
 
 import sys
 import traceback
-from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -41,11 +40,3 @@ def l1_weight() -> Any:
     """`l1_loss` leaves its weight out of what it hands to a mode, so read it from the caller."""
     frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
     return next(f.f_locals.get("weight") for f in frames if f.f_code is F.l1_loss.__code__)
-
-
-def flat(values: Iterable[Any]) -> Iterator[Any]:
-    for value in values:
-        if isinstance(value, tuple | list):
-            yield from flat(value)
-        else:
-            yield value

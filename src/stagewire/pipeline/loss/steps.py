@@ -1,10 +1,11 @@
 """Torch calls kept as data, so that they can be made again on other values."""
 
 import itertools
-from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
+_CONTAINERS = (tuple, list, dict, slice)
 _serials = itertools.count()
 
 
@@ -49,28 +50,25 @@ def replay(history: Iterable[Step], values: dict[Any, Any]) -> Any:
     return values[step]
 
 
-def leaves(value: Any) -> Iterator[Any]:
+def leaves(values: Iterable[Any]) -> list[Any]:
     """Everything inside the containers that torch's functions take."""
-    if isinstance(value, dict):
-        value = list(value.values())
-    elif isinstance(value, slice):
-        value = value.start, value.stop, value.step
-    if isinstance(value, tuple | list):
-        for item in value:
-            if isinstance(item, tuple | list | dict | slice):
-                yield from leaves(item)
-            else:
-                yield item
-    else:
-        yield value
+    found = []
+    for value in values:
+        if not isinstance(value, _CONTAINERS):
+            found.append(value)
+        elif isinstance(value, slice):
+            found += value.start, value.stop, value.step
+        elif value:
+            found += leaves(value.values() if isinstance(value, dict) else value)
+    return found
 
 
 def substitute(value: Any, change: Callable[[Any], Any]) -> Any:
+    if not isinstance(value, _CONTAINERS):
+        return change(value)
     if isinstance(value, dict):
         return {key: substitute(item, change) for key, item in value.items()}
     if isinstance(value, slice):
         return slice(*substitute((value.start, value.stop, value.step), change))
-    if isinstance(value, tuple | list):
-        items = [substitute(item, change) for item in value]
-        return items if isinstance(value, list) else tuple(items)
-    return change(value)
+    items = [substitute(item, change) for item in value]
+    return items if isinstance(value, list) else tuple(items)

@@ -7,8 +7,6 @@ batch from the totals of its parts.
 
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
-from enum import Enum
 from typing import Any
 
 import torch
@@ -17,67 +15,32 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
-from stagewire.pipeline.loss.recipes import Recipes, is_random
+from stagewire.pipeline.loss.recipes import Recipes
 from stagewire.pipeline.loss.reductions import LOSSES, count_labels, l1_weight, name_of, names
+from stagewire.pipeline.loss.scalars import Kind, Scalar
 from stagewire.pipeline.loss.steps import Step, leaves, substitute
+from stagewire.pipeline.metadata import FORM, HISTORY
 from stagewire.pipeline.microbatch import Call
+from stagewire.pipeline.replay.operations import may_be_random, written_by
+from stagewire.pipeline.snapshot import version
+from stagewire.pipeline.withheld import Withheld
 
 _LOSSES = {loss.__name__ for loss in LOSSES} | names("""
     ctc_loss gaussian_nll_loss linear_cross_entropy triplet_margin_with_distance_loss""")
 _LABELS_AT = {"cross_entropy": 1, "nll_loss": 1, "linear_cross_entropy": 2}
 _REDUCTIONS = names("count_nonzero mean nansum sum")
-_METADATA = names("dim get is_contiguous is_floating_point len numel size stride")
+_QUESTIONS = FORM | HISTORY
 _CASTS = names("bfloat16 clone contiguous cpu cuda double float half to type type_as")
 _RESHAPES = names("reshape reshape_as squeeze view view_as")
 _JOINS = names("cat concat hstack stack")
 _READS = names("float index int item numpy tolist")
+_NOT_FORMULA = _READS | names("bool copy_ format repr")
 _SELECTIONS = names("argwhere masked_select nonzero unique unique_consecutive")
 DIVISIONS = names("div divide idiv itruediv true_divide truediv")
 # A number given to one of these is an operand. To any other it is a dimension or an option.
 _ARITHMETIC = DIVISIONS | names("""
     add clamp clamp_max clamp_min clip iadd imul isub mul multiply pow radd rdiv rmul rpow rsub
     rtruediv sub subtract where""")
-
-
-class Kind(Enum):
-    SUM = "sum"
-    COUNT = "count"
-    """What a mean divides by."""
-    NUMBER = "number"
-    """A Python number."""
-    OPAQUE = "scalar"
-    """A scalar tensor that was made in some other way, or out of sight."""
-    OPERATION = "operation"
-
-
-@dataclass(eq=False)
-class Scalar(Step):
-    """A part of the formula, whose value in one micro-batch is `value * factor`."""
-
-    kind: Kind = Kind.OPERATION
-    name: str = ""
-    site: str = ""
-    value: Tensor | float = 0.0
-    """A tensor is a copy, which `loss += aux` cannot change and a backward pass can start from."""
-    factor: float = 1.0
-    recipe: Step | None = None
-    from_shape: bool = False
-    """Whether it is a Python number that may well be a size."""
-    is_floor: bool = False
-    """Whether it is what `max(count, 1)` or `count + 1e-8` made of a count of zero."""
-    reduced: bool = False
-    """Whether there is a sum in its history."""
-    mixed: bool = False
-    """Whether it sums values that another sum went into, as in `(x / mask.sum()).sum()`."""
-    in_mean: bool = False
-    extent: int = 0
-    """How many elements were summed."""
-    magnitude: float = 0.0
-    """While probing, the sum of their absolute values, which bounds the rounding error."""
-
-    def number(self) -> float:
-        value = self.value
-        return self.factor * float(value.detach() if isinstance(value, Tensor) else value)
 
 
 class Tape(TorchFunctionMode):
@@ -100,7 +63,7 @@ class Tape(TorchFunctionMode):
         ] = {}  # One sample's value, which only looks like a scalar.
 
     def finish(self, loss: Tensor) -> Scalar:
-        root = self._operand(loss, "the model's output")
+        root = self._operand(_contents(loss), "the model's output")
         for tensors in (self._scalars, self._mixed, self._squeezed):
             tensors.clear()
         if self.recipes is not None:
@@ -111,9 +74,11 @@ class Tape(TorchFunctionMode):
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
+        if func in _QUESTIONS:
+            return func(*args, **kwargs)
+        if Withheld in types:
+            args, kwargs = substitute((args, kwargs), _contents)
         name = name_of(func)
-        if name in _METADATA and not isinstance(answer := func(*args, **kwargs), Tensor):
-            return answer
         tensors = [value for value in leaves((args, kwargs)) if isinstance(value, Tensor)]
         recipes = self.recipes
         step = None if recipes is None else recipes.prepare(name, func, args, kwargs, tensors)
@@ -125,12 +90,11 @@ class Tape(TorchFunctionMode):
             recipes.record(step, args[0] if args else None, result)
         self._note_irregularity(name, args, tensors, result)
         if operation is not None and self._stays_in_formula(operation, tensors, result):
-            operation.writes = result is tensors[0] and self._known(result) is None
             self._keep(result, operation)
         elif isinstance(result, Tensor) and not result.ndim and tensors:
             self._note_scalar(name, func, args, kwargs, tensors, result)
-        elif self._is_mixed(tensors):
-            changed = args[0] if name == "setitem" else result
+        elif self._scalars and self._is_mixed(tensors):
+            changed = [args[0] if name == "setitem" else result]
             self._mixed.update({id(t): t for t in leaves(changed) if isinstance(t, Tensor)})
         if self._probing:
             floats = [tensor.dtype for tensor in tensors if tensor.dtype.is_floating_point]
@@ -143,9 +107,14 @@ class Tape(TorchFunctionMode):
         """If this call is on scalars alone, its record. Made first, as it may work in place."""
         if name in _CASTS:
             tensors = tensors[:1]
-        if not tensors or not all(map(self._is_scalar, tensors)) or name in _READS:
+        if not tensors or not all(map(self._is_scalar, tensors)) or name in _NOT_FORMULA:
             return None
-        if name.startswith("new_") or name.endswith("_like") or is_random(name) or "out" in kwargs:
+        if (
+            name.startswith("new_")
+            or name.endswith("_like")
+            or may_be_random(name)
+            or "out" in kwargs
+        ):
             return None
         site, name = _site(), name.removesuffix("_")
 
@@ -165,7 +134,8 @@ class Tape(TorchFunctionMode):
             args[1].is_floor = (
                 0 in read and divisor not in read and 0 < divisor <= 1 and _is_zero(args[0])
             )
-        operation = Scalar(func, args, kwargs, name=name, site=site)
+        writes = bool(written_by(func.__name__, args, kwargs))
+        operation = Scalar(func, args, kwargs, writes, name=name, site=site)
         operation.reduced = any(operand.reduced for operand in operation.operands())
         if not torch.is_grad_enabled() and tensors[0].requires_grad:
             return Scalar(Tensor.detach, (operation,), name="detach", reduced=operation.reduced)
@@ -270,9 +240,13 @@ class Tape(TorchFunctionMode):
         return scalar
 
 
+def _contents(value: Any) -> Any:
+    return value.resolve() if isinstance(value, Withheld) else value
+
+
 def _state(tensor: Tensor) -> tuple[int, bool]:
     """Changes if something out of sight writes to it, or an `autograd.Function` returns it."""
-    return 0 if tensor.is_inference() else tensor._version, tensor.requires_grad
+    return version(tensor), tensor.requires_grad
 
 
 def _is_zero(scalar: Scalar) -> bool:

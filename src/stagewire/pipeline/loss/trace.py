@@ -26,12 +26,11 @@ from stagewire.pipeline.loss.reductions import (
     CLASS_LOSSES,
     LOSSES,
     count_labels,
-    flat,
     l1_weight,
     name_of,
     names,
 )
-from stagewire.pipeline.nested import take_apart
+from stagewire.pipeline.nested import flatten, take_apart
 
 _METADATA = names("dim get is_contiguous is_floating_point len numel size stride")
 _RESHAPES = names("contiguous flatten reshape squeeze unsqueeze view")
@@ -136,7 +135,7 @@ class Trace(TorchFunctionMode):
         return result
 
     def _origins_in(self, values: Iterable[Any]) -> list[_Origin]:
-        return [origin for value in flat(values) if (origin := self._origins.get(id(value)))]
+        return [origin for value in flatten(values) if (origin := self._origins.get(id(value)))]
 
     def _is_per_sample(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
         if name == "getitem":
@@ -238,4 +237,4 @@ class Trace(TorchFunctionMode):
 
 def _dimensions(args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any] | None:
     dim = args[1] if len(args) > 1 else kwargs.get("dim", kwargs.get("axis"))
-    return None if dim is None else list(flat([dim]))
+    return None if dim is None else flatten([dim])
