@@ -53,13 +53,19 @@ def latencies(timelines: Sequence[Timeline]) -> list[float]:
                 (forward if span.action.kind is F else backward)[span.action.chunk].append(span)
 
     def between(chunk: int) -> float:
-        ways = (forward[chunk], forward[chunk + 1]), (backward[chunk + 1], backward[chunk])
-        round_trip = sum(
-            min(to.start + to.waited - by.end for by, to in zip(senders, receivers, strict=True))
-            for senders, receivers in ways
-        )
+        there, waited_there = _trip(forward[chunk], forward[chunk + 1])
+        back, waited_back = _trip(backward[chunk + 1], backward[chunk])
         # A message that nobody waited for may have lain there for any length of time.
-        longest_wait = min(max(span.waited for span in receivers) for _, receivers in ways)
-        return max(0.0, min(round_trip / 2, longest_wait))
+        return max(0.0, min((there + back) / 2, waited_there, waited_back))
 
     return [*map(between, range(len(forward) - 1)), 0.0]
+
+
+def _trip(senders: Sequence[Span], receivers: Sequence[Span]) -> tuple[float, float]:
+    """The typical time from send to receipt, and the wait, of the messages most waited for."""
+    pairs = sorted(zip(senders, receivers, strict=True), key=lambda pair: pair[1].waited)
+    pairs = pairs[len(pairs) // 2 :]
+    return (
+        median(to.start + to.waited - by.end for by, to in pairs),
+        median(to.waited for _, to in pairs),
+    )
