@@ -248,7 +248,7 @@ def test_a_custom_function_runs_once():
 
 
 def recomputed(layers, x):
-    return Region(layers, [layers], torch.device("cpu")).run(x)[0]
+    return Region(list(layers.modules()), torch.device("cpu")).run(layers, x)[0]
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,8 @@ stays in the input pass.
 """
 
 import inspect
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
 from typing import Any
 
 import torch
@@ -23,36 +24,40 @@ from stagewire.pipeline.products import BUILT_IN, PRODUCTS, Edge, Node, Product,
 
 _ACCUMULATE = BUILT_IN["AccumulateGrad"]
 _BUILT_IN = frozenset(BUILT_IN.values())
+_PLAIN = _BUILT_IN.difference(PRODUCTS)
 # A longer branch is likely to be an activation's, and walking each to its end would be quadratic.
 _LONGEST_BRANCH = 64
 # The gradients of all of a weight's uses are in memory at once.
 _MOST_USES = 8
 
+# torch.autograd.backward would check each seed again, in Python.
 _run_autograd: Any = torch.autograd.Variable._execution_engine.run_backward
 
 
 class WeightPass:
     """The second half of a backward pass. Calling it again does nothing."""
 
-    __slots__ = ("_groups", "accumulators")
+    __slots__ = ("_groups",)
 
-    def __init__(self, groups: list[list[Product]], accumulators: set[Node]) -> None:
+    def __init__(self, groups: list[list[Product]]) -> None:
         """Products whose branches meet are in one group, in the order in which they ran."""
-        self._groups = groups
-        self.accumulators = accumulators
-        """The nodes that it has yet to run, of those that add to a weight's `grad`."""
+        self._groups = groups[::-1]  # The model's end comes first, as replicas expect.
 
     def __call__(self) -> None:
-        # Group by group, so that each gradient is added, and freed, while it is in the cache.
+        # Group by group, so that each gradient is added, and freed, before the next is made.
         while self._groups:
             edges: list[GradientEdge] = []
             seeds: list[Tensor] = []
-            with torch.no_grad(), torch._C.DisableTorchFunction():
+            # Autograd's own formulas never meet `__torch_function__`.
+            with torch._C.DisableTorchFunction():
                 for product in self._groups.pop():
-                    edges += [GradientEdge(*edge) for edge in product.edges]
+                    edges += product.edges
                     seeds += product.gradients()
             _run_autograd(tuple(edges), tuple(seeds), False, False, (), True, True)
-        self.accumulators = set()
+
+    def nodes(self) -> Iterator[Node]:
+        """Those that it has yet to run."""
+        return chain.from_iterable([each.below for group in self._groups for each in group])
 
 
 def backward_inputs(
@@ -68,20 +73,20 @@ def backward_inputs(
     """
     used = [pair for pair in zip(roots, seeds, strict=True) if pair[1] is not None]
     if not used:
-        return WeightPass([], set())
+        return WeightPass([])
     used_roots, used_seeds = zip(*used, strict=True)
     split = _Split(leaves)
     try:
         # With no leaves nobody is waiting, and the fused pass is the cheapest.
         divisible = bool(leaves) and split.plan(_nodes_of(used_roots))
         waiting = list(waiting)
-        if not divisible or any(not split.now.isdisjoint(each.accumulators) for each in waiting):
+        if not divisible or any(not split.now.isdisjoint(each.nodes()) for each in waiting):
             for earlier in waiting:
                 earlier()
         if not divisible or not split.products:
             split.release()
             torch.autograd.backward(used_roots, used_seeds)
-            return WeightPass([], set())
+            return WeightPass([])
         torch.autograd.backward(used_roots, used_seeds, inputs=split.ends())
         return split.remainder()
     finally:
@@ -94,7 +99,7 @@ def weights_ahead(ahead: Sequence[Tensor] | WeightPass) -> list[Tensor] | None:
     None if the graph does not show them all.
     """
     if isinstance(ahead, WeightPass):
-        return [node.variable for node in ahead.accumulators]
+        return [node.variable for node in set(ahead.nodes()) if type(node) is _ACCUMULATE]
     stack = _nodes_of(ahead)
     seen = set()
     while stack:
@@ -114,7 +119,7 @@ class _Split:
         self.products: list[Product] = []
         self._leaves = set(map(id, leaves))
         self._sinks: list[Node] = []
-        self._groups: list[list[Product]] = []
+        self._groups: list[list[Product]] | None = None  # None: each product is its own
         self._ran: list[Product] = []
 
     def plan(self, stack: list[Node]) -> bool:
@@ -122,57 +127,63 @@ class _Split:
         while stack:
             if not self._walk(stack):
                 return False
+            if self._each_stands_alone():
+                self._groups = None
+                break
             # A branch that is refused joins the input pass, which may then reach further ones.
             self._groups = _group(self.products)
             for group in self._groups:
                 if not self._can_wait(group):
                     for product in group:
-                        stack += [child for child, _ in product.edges]
+                        stack += [edge.node for edge in product.edges]
                         product.release()
             self.products = [product for product in self.products if product.node is not None]
         return True
 
     def ends(self) -> list[GradientEdge]:
         """Autograd runs the nodes that lead to these, and computes no edge to any other."""
-        nodes = self._sinks + [product.node for product in self.products]
-        return [GradientEdge(node, 0) for node in nodes]
+        return [GradientEdge(node, 0) for node in self._sinks]
 
     def remainder(self) -> WeightPass:
+        if self._groups is None:
+            return WeightPass([[product] for product in self._ran])
         group_of = {product: id(group) for group in self._groups for product in group}
         groups: dict[int, list[Product]] = {}
         for product in self._ran:
             groups.setdefault(group_of[product], []).append(product)
-        below = (node for product in self._ran for node in product.below)
-        return WeightPass(list(groups.values()), {n for n in below if type(n) is _ACCUMULATE})
+        return WeightPass(list(groups.values()))
 
     def release(self) -> None:
         while self.products:
             self.products.pop().release()
 
     def _walk(self, stack: list[Node]) -> bool:
+        """This loop is most of what splitting costs."""
         now, push = self.now, stack.append
         while stack:
             if (node := stack.pop()) in now:
                 continue
             now.add(node)
-            kind, edges = type(node), node.next_functions
-            if kind in PRODUCTS:
-                edges = self._put_off(node, PRODUCTS[kind], edges)
-            elif kind not in _BUILT_IN and _runs_autograd(kind):
-                return False
-            sink = True
+            if (kind := type(node)) is _ACCUMULATE:
+                self._sinks.append(node)
+                continue
+            edges = node.next_functions
+            if kind not in _PLAIN:
+                if kind in PRODUCTS:
+                    edges = self._put_off(node, PRODUCTS[kind], edges)
+                elif _runs_autograd(kind):
+                    return False
+                if not any(child for child, _ in edges):
+                    self._sinks.append(node)
             for child, _ in edges:
                 if child is not None:
-                    sink = False
                     push(child)
-            if sink:
-                self._sinks.append(node)
         return True
 
     def _put_off(self, node: Node, kind: type[Product], edges: Sequence[Edge]) -> Sequence[Edge]:
         """Returns the edges that are left to the input pass."""
-        later = [edge for edge in edges[kind.first_weight :] if edge[0] is not None]
-        if later and kind.suits(node) and unpacks_freely(node) and (below := self._branch(later)):
+        later = [GradientEdge(*edge) for edge in edges[kind.first_weight :] if edge[0]]
+        if later and (below := self._branch(later)) and kind.suits(node):
             product = kind(node, later, below, self._ran)
             if not product.watched:
                 self.products.append(product)
@@ -180,10 +191,10 @@ class _Split:
             product.release()
         return edges
 
-    def _branch(self, edges: list[Edge]) -> set[Node] | None:
+    def _branch(self, edges: list[GradientEdge]) -> set[Node] | None:
         """All that `edges` lead to, if it can be run in a pass of its own."""
         below = set()
-        stack = list(edges)
+        stack: list[Any] = edges.copy()
         while stack:
             if (node := stack.pop()[0]) is None or node in below:
                 continue
@@ -199,16 +210,25 @@ class _Split:
                 return None
         return below
 
+    def _each_stands_alone(self) -> bool:
+        """The usual case: every branch has one way in, and meets nothing else."""
+        below: set[Node] = set()
+        count = 0
+        for product in self.products:
+            if len(product.edges) > 1:
+                return False
+            below |= product.below
+            count += len(product.below)
+        return len(below) == count and below.isdisjoint(self.now)
+
     def _can_wait(self, group: list[Product]) -> bool:
-        if len(group) == 1 and len(group[0].edges) == 1:
-            return self.now.isdisjoint(group[0].below)
         below = set().union(*(product.below for product in group))
         # Autograd adds all seeds first, whereas the fused pass would mix them with other terms.
         fed = {child for node in below for child, _ in node.next_functions}
         return (
             len(group) <= _MOST_USES
             and self.now.isdisjoint(below)
-            and fed.isdisjoint(child for product in group for child, _ in product.edges)
+            and fed.isdisjoint(edge.node for product in group for edge in product.edges)
         )
 
 

@@ -14,19 +14,18 @@ import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import timedelta
+from ipaddress import ip_address
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
+from torch._C._distributed_c10d import ProcessGroupGloo, Store
 
 from stagewire.errors import CallTimeoutError, PeerError
 from stagewire.pipeline.errors import PipelineError
-from stagewire.pipeline.group import FIRST_FREE_TAG, Group
+from stagewire.pipeline.group import Group, Tag
 from stagewire.transport import Streams
 
-# No activation passes between replicas, so these tags are free there. Nothing is sent on the last.
-_VALUES, _SILENT = FIRST_FREE_TAG, FIRST_FREE_TAG + 1
 _FOR_EVER = timedelta(days=3650)
 _CHECK_EVERY = 0.05
 # How long the streams get to say why a collective lost its peer.
@@ -53,9 +52,10 @@ class Peers:
     def gather(self, value: Any) -> list[Any]:
         streams = self._streams
         for rank in self._others:
-            streams.send(rank, value, _VALUES)
+            streams.send(rank, value, Tag.REPLICAS)
         return [
-            value if rank == streams.rank else streams.recv(rank, _VALUES) for rank in self._ranks
+            value if rank == streams.rank else streams.recv(rank, Tag.REPLICAS)
+            for rank in self._ranks
         ]
 
     def sum(self, tensor: Tensor) -> None:
@@ -76,11 +76,13 @@ class Peers:
         """Raise the `PeerError` of a replica that has left or failed. Any thread may call this."""
         for rank in self._others:
             with suppress(CallTimeoutError):
-                self._streams.recv(rank, _SILENT, 0)
+                self._streams.recv(rank, Tag.SILENT_REPLICAS, 0)  # Nothing is ever sent there.
 
     def _address(self) -> str:
-        """Where the other replicas reach this one: on loopback, unless one is on another host."""
-        return "127.0.0.1"
+        """Where the other replicas reach this one: on loopback, if the job has one host."""
+        addresses = [ip_address(self._streams.address(rank)) for rank in self._others]
+        plain = [getattr(address, "ipv4_mapped", None) or address for address in addresses]
+        return str(min(plain, key=lambda address: address.is_loopback))
 
 
 Job = Callable[[Peers], object]
@@ -159,7 +161,7 @@ class _Runner:
             self.peers.disconnect()
 
 
-class _Store(dist.Store):
+class _Store(Store):
     """Enough of a store for backends in which every rank sets its keys before it reads any."""
 
     def __init__(self, gather: Callable[[Any], list[Any]]) -> None:
@@ -177,11 +179,11 @@ class _Store(dist.Store):
         """`set` has waited already."""
 
 
-def _backend_for(device: torch.device, store: dist.Store, rank: int, size: int, host: str) -> Any:
+def _backend_for(device: torch.device, store: Store, rank: int, size: int, host: str) -> Any:
     """The one place that chooses a backend. Gloo serves CPU and CUDA tensors."""
     if device.type not in ("cpu", "cuda"):
         raise PipelineError(f"replicas cannot sum gradients on {device.type} devices")
-    gloo: Any = dist.ProcessGroupGloo
+    gloo: Any = ProcessGroupGloo
     options = gloo._Options()
     options._devices = [gloo.create_device(hostname=host, lazy_init=False)]
     options._timeout = _FOR_EVER

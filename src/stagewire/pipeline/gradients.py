@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from stagewire.pipeline.backward import WeightPass
 from stagewire.pipeline.buffers import Buffers
 from stagewire.pipeline.group import Group
-from stagewire.pipeline.parts import Parts
+from stagewire.pipeline.parts import Parts, unshare
 from stagewire.pipeline.replicas import Replicas
 from stagewire.pipeline.tied import sum_tied
 from stagewire.pipeline.weight import Weight
@@ -37,6 +37,10 @@ class Gradients:
             for weight in parameters
             if group.stage in weight.stages
         ]
+        self._held = held
+        # During a step: each chunk's weights that have no gradient yet, and the latest pass's.
+        self._bare: dict[int, list[Tensor]] = {}
+        self._latest: list[Tensor] = []
         self._tied = [parts for parts in held if len(parts.weight.chunks) > 1]
         self._summed = held if group.replicas > 1 else self._tied
         # For each chunk, the weights that it shares with another chunk of this stage.
@@ -58,9 +62,15 @@ class Gradients:
         for parts in self._summed:
             if parts.weight.tensor.requires_grad:
                 parts.begin(self._group.replica == 0)
+        self._bare, self._latest = {}, []
+        for parts in self._held:
+            if (tensor := parts.weight.tensor).requires_grad:
+                for chunk in parts.chunks if tensor.grad is None else parts.chunks[1:]:
+                    self._bare.setdefault(chunk, []).append(tensor)
         replicas = self._replicas
         with self._buffers.kept_equal(), replicas.summing() if replicas else nullcontext():
             yield
+            self._unshare_new_gradients()
         if self._tied:
             sum_tied(self._tied, self._group)
 
@@ -69,6 +79,9 @@ class Gradients:
 
         `last` says that no later pass of this step adds to the chunk's gradients.
         """
+        if self._latest:
+            self._unshare_new_gradients()
+        self._latest = self._bare.get(chunk, [])
         if self._replicas:
             self._replicas.end_pass()
         for parts in self._shared.get(chunk, ()):
@@ -101,10 +114,15 @@ class Gradients:
         if self._replicas:
             self._replicas.close()
 
+    def _unshare_new_gradients(self) -> None:
+        for tensor in self._latest:
+            unshare(tensor)
+        self._latest[:] = [tensor for tensor in self._latest if tensor.grad is None]
+
 
 def _norm(tensor: Tensor, order: float) -> Tensor:
     if tensor.layout is not torch.strided:
-        tensor = tensor.to_sparse_coo().coalesce().values()
+        tensor = tensor.to_sparse().coalesce().values()
     if tensor.numel() == 0:
         return torch.zeros((), device=tensor.device)  # torch refuses the infinity norm of nothing.
     wide = torch.promote_types(tensor.dtype, torch.float32)

@@ -67,3 +67,16 @@ def add_up(parts: Iterable[Tensor | None]) -> Tensor | None:
 
 def empty_gradient(weight: Tensor) -> Tensor:
     return torch.empty_like(weight, dtype=weight.grad_dtype)
+
+
+def unshare(weight: Tensor) -> None:
+    """Give a weight's first gradient memory of its own.
+
+    Autograd adopts it without a copy even if it is a view of another weight's, or an activation's.
+    One pass over the whole batch never writes to it again, but later micro-batches and sums do.
+    """
+    gradient = weight.grad
+    if type(gradient) is Tensor and gradient.layout is torch.strided:
+        storage = gradient.untyped_storage()
+        if torch._C._storage_Use_Count(storage._cdata) > 2:  # `gradient` and `storage`
+            weight.grad = gradient.clone()

@@ -5,12 +5,13 @@ twice. So the two tensors that a weight's gradient needs are taken from the node
 the gradient is later computed with the very calls that the node would have made.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cache
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import GradientEdge
 
 from stagewire.pipeline import checkpoint
 from stagewire.pipeline.errors import PipelineError
@@ -19,7 +20,7 @@ from stagewire.pipeline.errors import PipelineError
 Node = Any
 Edge = tuple[Node, int]
 
-BUILT_IN: dict[str, type] = {
+BUILT_IN: dict[str, Any] = {
     name: kind for name, kind in vars(torch._C._functions).items() if isinstance(kind, type)
 }
 
@@ -32,7 +33,9 @@ class Product:
     # The node's edges from this one on lead to weights.
     first_weight: ClassVar[int]
 
-    def __init__(self, node: Node, edges: list[Edge], below: set[Node], ran: list["Product"]):
+    def __init__(
+        self, node: Node, edges: list[GradientEdge], below: set[Node], ran: list["Product"]
+    ) -> None:
         """`below` are the nodes that `edges` lead to. It joins `ran` when it gets a gradient."""
         self.node, self.edges, self.below, self._ran = node, edges, below, ran
         self._handle = node.register_hook(self._take)
@@ -44,7 +47,7 @@ class Product:
 
     @staticmethod
     def suits(node: Node) -> bool:
-        return True
+        return unpacks_freely(node)
 
     def release(self) -> None:
         self._handle.remove()
@@ -80,6 +83,10 @@ class _Mm(Product):
     first_weight = 1
     _operand: ClassVar[str] = "_saved_self"
 
+    @staticmethod
+    def suits(node: Node) -> bool:
+        return _is_free(node._raw_saved_self)
+
     def _read(self, node: Node) -> Tensor:
         self._settings: Any = node._saved_mat2_sym_strides == (1, node._saved_mat2_sym_sizes[0])
         operand: Tensor = getattr(node, self._operand)
@@ -101,7 +108,7 @@ class _Addmm(_Mm):
 
     @staticmethod
     def suits(node: Node) -> bool:
-        return bool(node._saved_alpha == 1)
+        return node._saved_alpha == 1 and _is_free(node._raw_saved_mat1)
 
 
 class _Convolution(Product):
@@ -113,7 +120,7 @@ class _Convolution(Product):
     def _read(self, node: Node) -> Tensor:
         wanted = [False, *(child is not None for child, _ in node.next_functions[1:])]
         self._settings = (
-            node._saved_weight,
+            node._saved_weight.detach(),
             node._saved_bias_sym_sizes_opt,
             node._saved_stride,
             node._saved_padding,
@@ -145,13 +152,16 @@ def unpacks_freely(node: Node) -> bool:
 
     torch.utils.checkpoint, for one, would recompute its layers, and offloading would copy twice.
     """
-    for name in _saved_by(type(node)):
+    for name in _saved_by(node.__class__):
         saved = getattr(node, name)
-        for each in saved if isinstance(saved, tuple) else (saved,):
-            hook: Callable[..., Tensor] | None = each.unpack_hook
-            if hook is not None and getattr(hook, "__module__", None) != checkpoint.__name__:
-                return False
+        if not all(map(_is_free, saved if isinstance(saved, tuple) else (saved,))):
+            return False
     return True
+
+
+def _is_free(saved: Any) -> bool:
+    hook = saved.unpack_hook
+    return hook is None or getattr(hook, "__module__", None) == checkpoint.__name__
 
 
 @cache

@@ -20,7 +20,7 @@ from stagewire.pipeline.backward import WeightPass, weights_ahead
 from stagewire.pipeline.collective import Collectives, Peers
 from stagewire.pipeline.errors import PipelineError
 from stagewire.pipeline.group import Group
-from stagewire.pipeline.parts import Parts, add_up, empty_gradient
+from stagewire.pipeline.parts import Parts, add_up, empty_gradient, unshare
 
 _BUCKET_BYTES = 8 << 20
 _NONE, _SPARSE, _DENSE = range(3)
@@ -41,6 +41,7 @@ class Replicas:
         self._ending: set[int] = set()
         self._running: int | None = None
         self._owed: set[int] | None = None  # None if they are not known
+        self._bare: set[int] = set()  # those of them that have no gradient yet
         self._hooks: list[RemovableHandle] = []
 
     @contextmanager
@@ -66,9 +67,10 @@ class Replicas:
         if (weights := weights_ahead(ahead)) is None:
             return
         self._owed = set(map(id, weights))
+        self._bare = {id(tensor) for tensor in weights if tensor.grad is None}
         # Registered now, these come after the user's hooks, which expect to find the gradient.
         self._hooks = [
-            tensor.register_post_accumulate_grad_hook(partial(self._reached, self._owed))
+            tensor.register_post_accumulate_grad_hook(partial(self._reached, self._owed))  # type: ignore[no-untyped-call]
             for parts in self._held
             if id(tensor := parts.weight.tensor) in self._owed and tensor.requires_grad
         ]
@@ -84,6 +86,8 @@ class Replicas:
 
     def _reached(self, owed: set[int], tensor: Tensor) -> None:
         owed.discard(id(tensor))
+        if id(tensor) in self._bare:
+            unshare(tensor)
         self._start_complete_buckets()
 
     def _forget_pass(self) -> None:
@@ -174,7 +178,9 @@ def _sum_dense(tensors: list[Tensor], peers: Peers) -> None:
         return
     flat = torch.cat([tensor.reshape(-1) for tensor in tensors])
     peers.sum(flat)
-    for tensor, piece in zip(tensors, flat.split([t.numel() for t in tensors]), strict=True):
+    for tensor, piece in zip(
+        tensors, flat.split_with_sizes([t.numel() for t in tensors]), strict=True
+    ):
         tensor.copy_(piece.view(tensor.shape))
 
 

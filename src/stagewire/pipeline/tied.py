@@ -111,7 +111,7 @@ def _sum_in_pieces(weight: Tensor, mine: _Offer, offers: dict[int, _Offer], grou
         if len(ordered) > 1 and ordered[1] is results[index]:
             ordered[:2] = ordered[1], ordered[0]
         if (piece := add_up(ordered)) is not results[index]:
-            results[index].copy_(piece)  # type: ignore[arg-type]
+            results[index].copy_(piece)
     return total
 
 

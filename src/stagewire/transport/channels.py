@@ -24,6 +24,7 @@ class Choice:
     link: Link
     channel: str
     reason: str  # why no faster channel was chosen; empty for the fastest
+    address: str = "127.0.0.1"  # this end's, on the connection that the link was made from
 
 
 def allowed_channels() -> frozenset[str]:
@@ -130,12 +131,13 @@ def negotiate(
     """Turn the connection into a link, on the fastest channel that works. It is used up."""
     with ExitStack() as resources:
         resources.callback(connection.close)
+        address = connection.socket.getsockname()[0]
         trial = _Trial(connection.key, resources)
         steps = [trial.listen, trial.connect, trial.accept, trial.take]
         reason = _take_turns(connection, steps, dialled, me)
         if not reason:
             link = endpoint.add_shared_link(peer, trial.socket.fileno(), trial.out, trial.into)
-            return Choice(link, SHARED, "")
+            return Choice(link, SHARED, "", address)
         ours = TCP in allowed_channels()
         connection.send(ours)
         if not connection.receive() or not ours:
@@ -143,7 +145,7 @@ def negotiate(
                 f"{me} and {peer} have no channel: STAGEWIRE_CHANNELS excludes {TCP}, and there "
                 f"is {reason}"
             )
-        return Choice(endpoint.add_tcp_link(peer, connection.socket.fileno()), TCP, reason)
+        return Choice(endpoint.add_tcp_link(peer, connection.socket.fileno()), TCP, reason, address)
 
 
 def link_to_self(endpoint: Endpoint, me: str) -> tuple[Choice, Link]:

@@ -32,6 +32,7 @@ class Peer:
     link: Link
     channel: str
     reason: str
+    address: str
     inbox: Link  # where its stream values arrive: `link`, or the far end of a link to oneself
 
     @property
@@ -61,7 +62,8 @@ class Group:
             self._finalizer = util.Finalize(None, self._at_exit, exitpriority=0)
 
     def add(self, member: Member, choice: Choice, inbox: Link | None = None) -> Peer:
-        peer = Peer(member, choice.link, choice.channel, choice.reason, inbox or choice.link)
+        link = choice.link
+        peer = Peer(member, link, choice.channel, choice.reason, choice.address, inbox or link)
         for old in self.by_rank.get(member.rank), self.by_name.get(member.name):
             if old and member.name:
                 self._unlist(old)

@@ -68,6 +68,12 @@ class Streams:
         assert self._group
         return self._group.by_rank[peer].channel, self._group.by_rank[peer].reason
 
+    def address(self, peer: int) -> str:
+        """The IP address at which `peer` has reached this rank."""
+        self._link(peer)
+        assert self._group
+        return self._group.by_rank[peer].address
+
     def close(self, reason: str = "") -> None:
         """Leave. The peers' sends and receives raise `PeerClosedError`, with `reason`."""
         if self._group:
