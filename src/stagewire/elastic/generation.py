@@ -8,7 +8,6 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field
-from functools import cache
 
 from stagewire.elastic.descendants import OtherSessions, descendants, kill_descendants, send_signal
 from stagewire.elastic.evidence import ErrorPipe
@@ -88,6 +87,8 @@ class Generation:
         self._cancel_starts()
         self._node.workers.send_signal(number)
         self._node.workers.send_signal(signal.SIGCONT)  # A suspended process handles nothing.
+        if self._node.workers.running:
+            self._node.warmth.hurry()  # A restart may follow.
         self._kill_at, self._sent = time.monotonic() + grace, number
 
     def kill_worker(self, rank: int) -> None:
@@ -179,7 +180,11 @@ class Generation:
 
     def _start_worker(self, rank: int, environment: dict[str, str], fork: Fork | None) -> None:
         node, start = self._node, self._start
-        cpus = _cpus_of(rank, start.options.numa_binding)
+        cpus = None
+        if binding := start.options.numa_binding:
+            from stagewire.elastic import numa
+
+            cpus = numa.cpus_of(rank, binding)
         record = environment.get("TORCHELASTIC_ERROR_FILE", "")
         with suppress(OSError):
             os.unlink(record)  # It may be that of the process that this one replaces.
@@ -208,19 +213,3 @@ class Generation:
         if self._watchdog:
             pulse.pid, self._watchdog.pulses[rank] = pid, pulse
         node.report(Started(rank, pid, warm=fork is not None and pid == fork.pid))
-
-
-def _cpus_of(rank: int, binding: str | None) -> list[int] | None:
-    if binding is None:
-        return None
-    cpus = _cpus_by_gpu(binding)
-    if rank >= len(cpus):
-        raise StagewireError(f"--numa-binding needs a GPU for each worker, and found {len(cpus)}")
-    return cpus[rank]
-
-
-@cache
-def _cpus_by_gpu(binding: str) -> list[list[int]]:
-    from stagewire.elastic import devices, numa
-
-    return numa.cpus_near(devices.gpu_addresses(), binding)

@@ -167,8 +167,6 @@ class _Keeper:
             case Prepare(program, environment, options), None:
                 self.node.warmth.prepare(program, environment, options)
             case Start() as start, None:
-                if isinstance(start.program, list):  # TRANSITION
-                    start = _from_command(start)
                 self._generation = Generation(self.node, start)
                 self._generation.advance()  # A cold start is over before the next command.
             case Replace(rank, overrides), Generation() as generation:
@@ -190,16 +188,3 @@ class _Keeper:
             self.node.warmth.supply()
         for trouble in self.node.logs.troubles():
             self._agent.send(Notice(trouble))
-
-
-def _from_command(start):  # type: ignore  # TRANSITION
-    from dataclasses import replace
-
-    from stagewire.elastic.options import Program
-
-    c = start.program
-    if c[1:3] == ["-u", "-m"]:
-        return replace(start, program=Program(c[3], c[4:], "module", c[0]))
-    if c[1:2] == ["-u"]:
-        return replace(start, program=Program(c[2], c[3:], "script", c[0]))
-    return replace(start, program=Program(c[0], c[1:], "executable"))

@@ -15,7 +15,7 @@ import json
 import socket
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any, get_args
+from typing import Any, Literal, get_args
 
 from stagewire.elastic.options import Output, Program, Streams, WorkerOptions
 
@@ -121,6 +121,10 @@ class Raised:
     echo: bool = False
 
 
+#: From the likeliest culprit to the least likely.
+State = Literal["suspended", "stuck", "waiting", "reporting"]
+
+
 @dataclass(frozen=True)
 class Stall:
     """One worker, as it was when a progress deadline passed."""
@@ -130,15 +134,15 @@ class Stall:
     #: Seconds since its last report.
     silence: float
     #: "waiting" is inside a collective or a remote call, so probably for another worker.
-    #: "reporting" has kept the deadline.
-    state: str  # "suspended", "stuck", "waiting" or "reporting"
+    #: "reporting" has kept the deadline, or has none yet.
+    state: State
     #: The Python stack of each thread; empty if the worker could not give them.
     stacks: str
 
 
 @dataclass(frozen=True)
 class Stuck:
-    """A progress deadline has passed. It is reported once for each process that misses it."""
+    """A progress deadline has passed. A culprit is not named again until it has reported."""
 
     #: Every running worker, the likeliest culprit first. If that one is "waiting", the cause is
     #: probably on another node.

@@ -23,6 +23,8 @@ from stagewire.elastic.spawning import command_line, spawn, with_hook
 
 # Seconds after a start at which forks are made for the next, so as not to slow this one.
 _RESTOCK_DELAY = 0.25
+# Bytes of the template's environment over which a fork writes its own variables.
+_ROOM_FOR_IDENTITY = 2048
 
 
 class Fork(NamedTuple):
@@ -51,8 +53,8 @@ class Warmth:
         # The sockets of the forks that the template has been asked for; None if it owes no reply.
         self._ordered: list[socket.socket] | None = None
         self._wanted: Sequence[Mapping[str, str]] = ()
-        # Whether the template was asked to check itself since `want`.
-        self._asked = False
+        # How often this template has been asked, and so has checked itself, since `want`.
+        self._asked = 0
         self._stock_size = 0
         self.wake_at: float | None = None
 
@@ -80,7 +82,12 @@ class Warmth:
 
     def want(self, environments: Sequence[Mapping[str, str]]) -> None:
         """Replaces any earlier wish."""
-        self._wanted, self._asked = environments, False
+        self._wanted, self._asked = environments, 0
+
+    def hurry(self) -> None:
+        """Makes the forks for the next start now, if that has yet to be done."""
+        if self.wake_at is not None:
+            self.wake_at = time.monotonic()
 
     def supply(self) -> list[Fork | None] | None:
         """A fork for each wanted worker, or None for one that starts cold. None while not ready."""
@@ -93,9 +100,11 @@ class Warmth:
         fits = [_fixed(e) == self._recipe.fixed_environment for e in self._wanted]
         if self._limit is not None and any(fits):
             missing = sum(fits) - len(self._stock)
-            if self._ordered is None and (missing > 0 or not self._asked):
+            # If forks keep dying at birth, the workers start cold.
+            may_ask = self._ordered is None and self._asked < 2 + len(fits) // wire.MOST_DESCRIPTORS
+            if may_ask and (missing > 0 or not self._asked):
                 self._order(missing, {name for e in self._wanted for name in self._changes(e)})
-                self._asked = True
+                self._asked += 1
             if self._ordered is not None:
                 return None
         self._stock_size = max(self._stock_size, sum(fits))
@@ -134,7 +143,7 @@ class Warmth:
         for connection in self._ordered or ():
             connection.close()
         self._template, self._stock, self._ordered = None, [], None
-        self._has_served = self._asked = False
+        self._has_served, self._asked = False, 0
 
     def _launch(self) -> None:
         assert self._recipe
@@ -144,7 +153,8 @@ class Warmth:
         near, far = wire.pair()
         with far:
             far.set_inheritable(True)
-            environment = with_hook(self._environment) | {TEMPLATE_VARIABLE: str(far.fileno())}
+            environment = with_hook(self._environment)
+            environment[TEMPLATE_VARIABLE] = str(far.fileno()).ljust(_ROOM_FOR_IDENTITY)
             try:
                 self._template = Fork(spawn(command_line(program), environment, streams), near)
             except OSError:  # A cold start will fail in the same way, and say why.

@@ -4,18 +4,19 @@ When one rank blocks, the others soon block in a collective, and one of those ma
 to miss the deadline. Their stacks tell the two kinds apart.
 """
 
+import math
 import os
 import re
 import signal
 import time
 from contextlib import suppress
+from typing import get_args
 
 from stagewire.elastic.descendants import descendants, send_signal
 from stagewire.elastic.inside.errors import shorten
 from stagewire.elastic.inside.pulse import DUMP_SIGNAL, HEADER_BYTES, PID, TIME, map_header
-from stagewire.elastic.messages import Notice, Stall, Stuck
+from stagewire.elastic.messages import Notice, Stall, State, Stuck
 
-_BLAME = ("suspended", "stuck", "waiting", "reporting")
 # Where a thread sits while it waits for another process. DDP waits in the backward pass.
 _WAITING = re.compile(
     r"/torch/(distributed/|nn/parallel/|futures/|autograd/graph\.py|cuda/(__init__|streams)\.py)"
@@ -37,7 +38,8 @@ class Pulse:
         #: Silence before this time is not held against the worker.
         self.excused_until = 0.0
         self.suspended_since: float | None = None
-        self.named = False
+        #: The value of `last` when it was named as the culprit.
+        self.named_at: float | None = -1.0
         self._descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
         self.forget_stacks()
         self._header = map_header(self._descriptor)
@@ -46,6 +48,10 @@ class Pulse:
     def last(self) -> float | None:
         """When its silence began. None before its first report, unless it is suspended."""
         return self._header[TIME] or self.suspended_since
+
+    @property
+    def named(self) -> bool:
+        return self.named_at == self.last
 
     @property
     def interpreter(self) -> int:
@@ -95,7 +101,7 @@ class Watchdog:
 
     def _expiry(self, pulse: Pulse) -> float:
         last = pulse.last
-        return float("inf") if last is None else max(last + self._deadline, pulse.excused_until)
+        return math.inf if last is None else max(last + self._deadline, pulse.excused_until)
 
     def _judge(self, now: float) -> Stuck | Notice | None:
         pulses = [pulse for pulse in self.pulses.values() if not pulse.named]
@@ -110,30 +116,36 @@ class Watchdog:
                 return Notice("the progress deadline waits for a first call of elastic.progress()")
             return None
         stalls = self._examine(overdue, now)
-        others = [pulse for pulse in pulses if pulse not in overdue]
-        reporting = [pulse.last + self._deadline for pulse in others if pulse.last]
-        if max(reporting, default=0) > now and all(stall.state == "waiting" for stall in stalls):
+        others = [pulse for pulse in self.pulses.values() if pulse not in overdue]
+        latest = max((pulse.last or pulse.started for pulse in others), default=-math.inf)
+        only_waiting = all(stall.state == "waiting" for stall in stalls)
+        if only_waiting and latest + self._deadline > now:
             # They wait for a worker that is either slow or about to miss its own deadline.
             for pulse in overdue:
-                pulse.excused_until = max(reporting)
+                pulse.excused_until = latest + self._deadline
             return None
-        stalls += self._examine([p for p in self.pulses.values() if p not in overdue], now)
-        stalls.sort(key=lambda stall: (_BLAME.index(stall.state), -stall.silence))
+        stalls += self._examine(others, now, suspect_unheard=only_waiting)
+        stalls.sort(key=lambda stall: (get_args(State).index(stall.state), -stall.silence))
         for pulse in pulses:
             if pulse.rank == stalls[0].rank:
-                pulse.named = True
+                pulse.named_at = pulse.last
             else:  # If the culprit alone is replaced, those that waited for it need time.
                 pulse.excused_until = now + self._deadline
         return Stuck(stalls)
 
-    def _examine(self, pulses: list[Pulse], now: float) -> list[Stall]:
+    def _examine(
+        self, pulses: list[Pulse], now: float, suspect_unheard: bool = False
+    ) -> list[Stall]:
+        """One that has never reported has no deadline, and is a suspect only for want of others."""
         suspended = _suspended(pulses)
         stalls = []
         for pulse, stacks in zip(pulses, _dump(pulses, suspended), strict=True):
             silence = now - (pulse.last or pulse.started)
+            is_excused = now < pulse.last + self._deadline if pulse.last else not suspect_unheard
+            state: State
             if pulse in suspended:
                 state = "suspended"
-            elif pulse.last and silence < self._deadline:
+            elif is_excused:
                 state = "reporting"
             else:
                 state = "waiting" if is_waiting(stacks) else "stuck"

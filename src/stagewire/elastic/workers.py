@@ -119,7 +119,8 @@ class Workers:
             os.close(worker.pidfd)
 
     def _unwatch(self, descriptor: int | None) -> None:
-        if descriptor is not None and self._by_descriptor.pop(descriptor, None):
+        if descriptor is not None and descriptor in self._by_descriptor:
+            del self._by_descriptor[descriptor]
             self._events.unregister(descriptor)
 
 

@@ -13,7 +13,7 @@ Those that a cold worker loads import only built-in modules, which no user's fil
 PATH_VARIABLE = "STAGEWIRE_HOOK_PATH"
 #: The FIFO that takes the worker's uncaught exception.
 ERROR_VARIABLE = "STAGEWIRE_HOOK_ERRORS"
-#: Set for a template alone: the descriptor of its socket to the keeper.
+#: Set for a template alone: the descriptor of its socket to the keeper, padded with spaces.
 TEMPLATE_VARIABLE = "STAGEWIRE_HOOK_TEMPLATE"
 #: The worker's pulse file. Unlike the others, it stays set for the worker's own children.
 PULSE_VARIABLE = "STAGEWIRE_PROGRESS_FILE"

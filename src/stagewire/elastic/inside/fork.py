@@ -7,21 +7,34 @@ import os
 import signal
 import socket
 import sys
+from collections.abc import Mapping
 from contextlib import suppress
 
-from . import wire
+from . import TEMPLATE_VARIABLE, wire
 from .store import dial_promptly
 
 _PR_SET_PDEATHSIG, _PR_SET_NAME, _PR_GET_NAME = 1, 15, 16
 _libc = ctypes.CDLL(None)
 
 
-def rename(name: bytes) -> bytes:
-    """Sets the name that `top` shows, and returns the one before."""
-    before = ctypes.create_string_buffer(16)
-    _libc.prctl(_PR_GET_NAME, before)
-    _libc.prctl(_PR_SET_NAME, name)
-    return before.value
+class Nameplate:
+    """What `top` and /proc/PID/environ show, by which people tell the ranks apart."""
+
+    def __init__(self) -> None:
+        self._name = ctypes.create_string_buffer(16)
+        _libc.prctl(_PR_GET_NAME, self._name)
+        _libc.prctl(_PR_SET_NAME, b"stagewire-warm")
+        # The kernel shows the memory that held the environment at `exec`, whatever is set later.
+        _libc.getenv.restype = ctypes.c_void_p
+        prefix = len(TEMPLATE_VARIABLE) + 1
+        self._address = _libc.getenv(TEMPLATE_VARIABLE.encode()) - prefix
+        self._room = prefix + len(os.environ[TEMPLATE_VARIABLE])
+
+    def show_worker(self, variables: Mapping[str, str | None]) -> None:
+        _libc.prctl(_PR_SET_NAME, self._name)
+        entries = [f"{name}={value}" for name, value in variables.items() if value is not None]
+        text = os.fsencode("\0".join([*entries, f"{TEMPLATE_VARIABLE}="]))
+        ctypes.memmove(self._address, text.ljust(self._room), self._room)
 
 
 def flush_c_streams() -> None:
@@ -56,7 +69,7 @@ def fork_orphans(sockets: list[int]) -> list[int] | socket.socket:
     return pids
 
 
-def become_worker(keeper: socket.socket, name: bytes, output: dict[int, bytes]) -> None:
+def become_worker(keeper: socket.socket, nameplate: Nameplate, output: dict[int, bytes]) -> None:
     """Waits until the keeper has a use for this fork."""
     _reseed()
     dial_promptly()
@@ -70,7 +83,7 @@ def become_worker(keeper: socket.socket, name: bytes, output: dict[int, bytes]) 
     _libc.prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
     if os.getppid() != parent:
         os._exit(1)
-    rename(name)
+    nameplate.show_worker(variables)
     for target, stream in enumerate(streams, 1):
         os.dup2(stream, target)
         os.close(stream)

@@ -11,6 +11,7 @@ import re
 import site
 import sys
 import sysconfig
+import warnings
 from collections.abc import Iterable, Iterator
 from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import find_spec, resolve_name
@@ -102,7 +103,9 @@ class Plan:
         with open(path, "rb") as file:
             source = file.read()
         self.variables.update(n.decode() for n in re.findall(rb"\b[A-Z]+_[A-Z0-9_]+", source))
-        for statement in ast.parse(source).body:
+        with warnings.catch_warnings(action="ignore"):  # Each worker will give them.
+            statements = ast.parse(source).body
+        for statement in statements:
             if isinstance(statement, ast.Import):
                 for alias in statement.names:
                     self._import(alias.name)

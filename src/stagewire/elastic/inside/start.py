@@ -12,17 +12,16 @@ def start() -> None:
         os.environ["PYTHONPATH"] = path[1:]
     else:
         os.environ.pop("PYTHONPATH", None)
-    descriptor = os.environ.pop(TEMPLATE_VARIABLE, None)
     _run_hidden_sitecustomize()
     reporter = ErrorReporter()
-    if descriptor is not None:
+    if TEMPLATE_VARIABLE in os.environ:
         # Python would print an error and go on, and a template must never run the script.
         try:
             from .template import serve
 
-            serve(int(descriptor))
+            serve()
         except BaseException:
-            sys.__excepthook__(*sys.exc_info())  # type: ignore[arg-type]
+            sys.__excepthook__(*sys.exc_info())
             os._exit(1)
     reporter.report_to(os.environ.pop(ERROR_VARIABLE, ""))
     if PULSE_VARIABLE in os.environ:

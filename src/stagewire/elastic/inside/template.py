@@ -14,13 +14,14 @@ _STARTUP_MODULES = frozenset(sys.modules)
 import gc
 import os
 import socket
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from importlib.machinery import PathFinder
 from typing import Any, NoReturn
 
-from . import fork, wire
+from . import TEMPLATE_VARIABLE, fork, wire
 from .audit import audited
 from .plan import Files, Plan, Step, library_directories
 
@@ -28,12 +29,13 @@ from .plan import Files, Plan, Step, library_directories
 _LAZY_TORCH = Step("torch._dynamo")
 
 
-def serve(descriptor: int) -> None:
+def serve() -> None:
+    nameplate = fork.Nameplate()
+    descriptor = int(os.environ.pop(TEMPLATE_VARIABLE))
     os.set_inheritable(descriptor, False)
     keeper = socket.socket(fileno=descriptor)
     (target, is_module, limit), _ = wire.receive(keeper)
     template = _Template(keeper, target, is_module)
-    name = fork.rename(b"stagewire-warm")
     output = template.load(limit)
     while True:
         request, sockets = wire.receive(keeper)
@@ -44,7 +46,7 @@ def serve(descriptor: int) -> None:
         if isinstance(forked, socket.socket):
             keeper.close()
             template.leave()
-            fork.become_worker(forked, name, output)
+            fork.become_worker(forked, nameplate, output)
             return
         wire.send(keeper, ("forked", forked))
 
@@ -77,10 +79,8 @@ class _Template:
             for step in steps[:limit]:
                 self._take(step)
             if limit > len(steps) and "torch" in sys.modules:
-                before = dict(os.environ)
-                self._take(_LAZY_TORCH)
-                for name in os.environ.keys() - before.keys():
-                    del os.environ[name]  # The script has not asked for this import.
+                with _unnoticed():
+                    self._take(_LAZY_TORCH)
         if gc.get_threshold()[0] == 0:
             gc.set_threshold(*thresholds)
         gc.freeze()  # A collection writes to every object, which in a fork copies every page.
@@ -113,7 +113,8 @@ class _Template:
 
     def _take(self, step: Step) -> None:
         index = len(self._taken)
-        self._taken.append((step, read := set()))
+        read: set[str] = set()
+        self._taken.append((step, read))
         try:
             with audited(partial(self._retreat, index, step), read):
                 module = __import__(step.module, fromlist=step.names)
@@ -148,6 +149,16 @@ def _module_files() -> Iterator[str]:
         with suppress(AttributeError):
             if isinstance(file := object.__getattribute__(module, "__file__"), str):
                 yield file
+
+
+@contextmanager
+def _unnoticed() -> Iterator[None]:
+    """Undoes what an import that the script has not asked for would settle too early."""
+    names, directory = set(os.environ), tempfile.tempdir
+    yield
+    tempfile.tempdir = directory
+    for name in os.environ.keys() - names:
+        del os.environ[name]
 
 
 @contextmanager

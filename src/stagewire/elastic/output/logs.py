@@ -38,11 +38,12 @@ class Logs:
         with ExitStack() as stack:
             descriptors: list[int | None] = []
             for stream in Stream:
+                descriptor = None
                 if stream in output.tee.of(rank) | output.redirects.of(rank):
                     tag = _tag(output.prefix, rank, environment)
                     descriptor = self._pipe(output, attempt, rank, stream, tag, shown)
-                else:
-                    descriptor = None if shown else os.open(os.devnull, os.O_WRONLY)
+                elif not shown:
+                    descriptor = os.open(os.devnull, os.O_WRONLY)
                 if descriptor is not None:
                     stack.callback(os.close, descriptor)
                 descriptors.append(descriptor)
