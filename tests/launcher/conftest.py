@@ -1,3 +1,4 @@
-from tests.launcher.launch import launch
+from tests.launcher.launch import free_port, launch
+from tests.servers import etcd, kubernetes
 
-__all__ = ["launch"]
+__all__ = ["etcd", "free_port", "kubernetes", "launch"]

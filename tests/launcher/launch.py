@@ -7,13 +7,15 @@ import signal
 import subprocess
 import sys
 import textwrap
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 import pytest
 
 from stagewire.elastic.linux import open_pidfd
+from stagewire.elastic.ports import reserve_port
 
-COMMAND = [sys.executable, "-m", "stagewire", "run"]
+STAGEWIRE = [sys.executable, "-m", "stagewire"]
+COMMAND = [*STAGEWIRE, "run"]
 
 # Ahead of every worker script. `tell` is a single write, so that workers' lines never mix.
 PRELUDE = """\
@@ -27,6 +29,25 @@ def gate():
 def forever():
     while True:
         select.select([], [], [])
+"""
+
+# Tells its place in the job. It then exits with the digit that it is given, or else with 0.
+OBEY = """
+    tell(size=int(os.environ["WORLD_SIZE"]), generation=GENERATION,
+         restarts=int(os.environ["TORCHELASTIC_RESTART_COUNT"]))
+    sys.exit(int(os.read(0, 1).strip(b".") or 0))
+"""
+
+# An agent whose host has a useless name, and for which only a service's alias resolves.
+NAMELESS = """
+import socket, sys
+address, resolve = sys.argv.pop(1), socket.getaddrinfo
+def getaddrinfo(host, *rest, **options):
+    host = address if host == "trainer.service.invalid" else host
+    return resolve(host, *rest, **options | {"flags": socket.AI_NUMERICHOST})
+socket.getaddrinfo, socket.gethostname = getaddrinfo, lambda: "twin.invalid"
+from stagewire.launcher.cli import main
+sys.exit(main(["run", *sys.argv[1:]]))
 """
 
 
@@ -79,6 +100,10 @@ class Launch:
     def open_gate(self, workers=1):
         self.process.stdin.write(b"." * workers)
 
+    def fail_a_worker(self, code=1):
+        """For the script `OBEY`."""
+        self.process.stdin.write(str(code).encode())
+
     def watch(self, *pids):
         added = [Watched(pid) for pid in pids]
         self.watched += added
@@ -103,17 +128,42 @@ class Launch:
             process.close()
 
 
+def heard(nodes, *facts, workers=1):
+    """The named facts that each of these nodes' workers tells next, in the order of the nodes."""
+    return [tuple(told[fact] for fact in facts) for node in nodes for told in node.hear(workers)]
+
+
+def succeed(nodes, workers=1):
+    """Lets the workers exit, and checks that none starts after them."""
+    for node in nodes:
+        node.open_gate(workers)
+    for node in nodes:
+        assert (node.finish(), node.told) == (0, []), node.errors
+
+
+@pytest.fixture
+def free_port():
+    """`free_port()` is a port that only a server with SO_REUSEADDR can take during the test."""
+    with ExitStack() as held:
+        yield lambda: held.enter_context(reserve_port())
+
+
 @pytest.fixture
 def launch(tmp_path):
-    """`launch(flags, source, *arguments)` runs `source` as the script; `None` leaves it out."""
+    """`launch(flags, source, *arguments)` runs `source` as the script; `None` leaves it out.
+
+    `imports` go at the very top of the script, where a warm start loads them once for all workers.
+    """
     launches = []
     (tmp_path / "tmp").mkdir()
 
-    def start(flags, source=None, *arguments, env=None, launcher=COMMAND, **options):
+    def start(flags, source=None, *arguments, imports="", env=None, launcher=COMMAND, **options):
         command = [*launcher, *flags.split()]
         if source is not None:
             script = tmp_path / f"worker{len(launches)}.py"
-            script.write_text(PRELUDE + textwrap.dedent(source))
+            script.write_text(
+                (imports and f"import {imports}\n") + PRELUDE + textwrap.dedent(source)
+            )
             command.append(str(script))
         environment = clean_environment(TMPDIR=str(tmp_path / "tmp"), **(env or {}))
         launches.append(Launch([*command, *arguments], env=environment, cwd=tmp_path, **options))

@@ -1,13 +1,18 @@
 """The command line, read without starting anything."""
 
 import os
-import sys
+import signal
+from operator import attrgetter
 
 import pytest
 
 from stagewire.elastic.job import LaunchError
+from stagewire.elastic.options import Program
+from stagewire.elastic.signals import STOP_SIGNALS
+from stagewire.errors import SettingError
 from stagewire.launcher.flags import UsageError
 from stagewire.launcher.run import parse_job
+from stagewire.launcher.run_flags import FLAGS
 
 
 @pytest.fixture(autouse=True)
@@ -20,15 +25,26 @@ SETTINGS = [
     ("nproc-per-node", "3", "workers", 3),
     ("nproc-per-node", " 3\n", "workers", 3),
     ("nproc-per-node", "cpu", "workers", len(os.sched_getaffinity(0))),
-    ("max-restarts", "2", "max_restarts", 2),
+    ("max-restarts", "2", "rendezvous.max_restarts", 2),
     ("shutdown-timeout", "0.5", "grace", 0.5),
-    ("master-addr", "localhost", "master_addr", "localhost"),
-    ("master-addr", "[::1]", "master_addr", "::1"),
+    ("master-addr", "localhost", "address", "localhost"),
+    ("master-addr", "[::1]", "address", "::1"),
     ("master-port", "29511", "master_port", 29511),
-    ("rdzv-id", "a=b", "run_id", "a=b"),
+    ("local-addr", "127.0.0.2", "address", "127.0.0.2"),
+    ("rdzv-id", "a=b", "rendezvous.run_id", "a=b"),
+    ("rdzv-conf", "join_timeout=5", "rendezvous.join_timeout", 5),
+    ("rdzv-backend", "Kubernetes\n", "rendezvous.backend", "kubernetes"),
     ("role", "trainer", "role", "trainer"),
-    ("nnodes", "1:1", "workers", 1),
-    ("node-rank", "0", "workers", 1),
+    ("nnodes", "2", "rendezvous.max_nodes", 2),
+    ("log-dir", "logs", "log_dir", "logs"),
+    ("redirects", "0:1,1:2", "options.output.redirects.by_rank", {"0": 1, "1": 2}),
+    ("tee", "3", "options.output.tee.everyone", 3),
+    ("local-ranks-filter", "0,2", "options.output.console_ranks", [0, 2]),
+    ("progress-deadline", "90", "options.progress_deadline", 90),
+    ("numa-binding", "node", "options.numa_binding", "node"),
+    ("signals-to-handle", "SIGTERM, usr1", "stop_signals", (*STOP_SIGNALS, signal.SIGUSR1)),
+    ("event-log-handler", "console", "events_to_console", True),
+    ("metrics-port", "9400", "metrics", ("127.0.0.1", 9400)),
 ]
 
 
@@ -40,7 +56,49 @@ def test_every_spelling_sets_the_same_thing(flag, text, field, value):
         parse_job([f"--{underscored}={text}", "train.py"], {}),
         parse_job(["train.py"], {f"PET_{underscored.upper()}": text}),
     ]
-    assert [getattr(job, field) for job in jobs] == [value] * 3
+    assert list(map(attrgetter(field), jobs)) == [value] * 3
+
+
+def test_each_spelling_of_each_of_torchruns_flags_is_taken_with_its_default():
+    torchrun = pytest.importorskip("torch.distributed.run")
+    unset = {"master_port": 0, "local_addr": "::1", "shutdown_timeout": 1, "numa_binding": "node"}
+    tried = 0
+    for action in torchrun.get_args_parser()._actions[1:]:  # The first is --help.
+        value = unset.get(action.dest, "default" if action.default is None else action.default)
+        for spelling in action.option_strings:
+            text = [] if action.nargs == 0 else ["" if value == [] else str(value)]
+            target = "true" if action.dest == "no_python" else "train.py"
+            assert parse_job([spelling, *text, target], {}).program.target == target
+            tried += 1
+    assert tried > 50
+
+
+@pytest.mark.parametrize(
+    ("arguments", "backend", "endpoint", "node_rank"),
+    [
+        ("", "local", "", 0),
+        ("--rdzv-backend c10d --rdzv-endpoint localhost:0", "local", "", 0),
+        ("--standalone --nnodes 1:4 --rdzv-backend etcd --rdzv-endpoint a", "local", "", 0),
+        ("--nnodes 2", "embedded", "127.0.0.1:29500", 0),
+        ("--nnodes 2 --node-rank 1 --master-addr ::1 --master-port 7", "embedded", "[::1]:7", 1),
+        ("--nnodes 2 --node-rank 1 --rdzv-endpoint a:7 --master-port 7", "embedded", "a:7", 1),
+        (
+            "--nnodes 2 --node-rank 1 --rdzv-endpoint a --rdzv-backend c10d",
+            "embedded",
+            "a:29400",
+            None,
+        ),
+        ("--nnodes 2 --rdzv-endpoint a", "embedded", "a:29400", None),
+        ("--nnodes 1:3 --master-addr a", "embedded", "a:29500", None),
+        ("--nnodes 1:3 --rdzv-backend etcd-v2 --rdzv-endpoint a", "etcd", "a:2379", None),
+    ],
+)
+def test_where_the_nodes_meet(arguments, backend, endpoint, node_rank):
+    job = parse_job([*arguments.split(), "train.py"], {})
+    meeting = job.rendezvous
+    assert (meeting.backend, ",".join(map(str, meeting.endpoints))) == (backend, endpoint)
+    assert (meeting.node_rank or 0 if backend == "local" else meeting.node_rank) == node_rank
+    assert job.master_port == 0
 
 
 def test_a_flag_beats_its_variable_even_a_bad_one():
@@ -49,12 +107,11 @@ def test_a_flag_beats_its_variable_even_a_bad_one():
 
 
 def test_empty_variables_and_switches_at_zero_are_unset():
-    names = ["NPROC_PER_NODE", "NNODES", "MASTER_PORT", "MODULE", "RDZV_ENDPOINT", "RDZV_ID"]
-    environment = {f"PET_{name}": "" for name in names}
+    environment = {flag.variable: "" for flag in FLAGS}
     job = parse_job(["train.py"], environment | {"PET_NO_PYTHON": "0", "PET_RUN_PATH": "0"})
     assert (job.workers, job.master_port) == (1, 0)
-    assert job.command == (sys.executable, "-u", "train.py")
-    assert job.run_id not in ("", parse_job(["train.py"], {}).run_id)
+    assert job.program == Program("train.py")
+    assert job.rendezvous.run_id not in ("", parse_job(["train.py"], {}).rendezvous.run_id)
 
 
 def test_the_grace_period_falls_back_on_torchs_variable():
@@ -69,17 +126,22 @@ def test_abbreviations():
 
 
 @pytest.mark.parametrize(
-    ("arguments", "environment", "command"),
+    ("arguments", "environment", "program"),
     [
-        ("-m a.b -m", {}, [sys.executable, "-u", "-m", "a.b", "-m"]),
-        ("a.b", {"PET_MODULE": "1"}, [sys.executable, "-u", "-m", "a.b"]),
-        ("--no_python sh -c :", {}, ["sh", "-c", ":"]),
-        ("-- train.py -- x", {}, [sys.executable, "-u", "train.py", "--", "x"]),
-        ("train.py", {"PYTHON_EXEC": "other"}, ["other", "-u", "train.py"]),
+        ("-m a.b -m", {}, Program("a.b", ["-m"], "module")),
+        ("a.b", {"PET_MODULE": "1"}, Program("a.b", [], "module")),
+        ("--no_python sh -c :", {}, Program("sh", ["-c", ":"], "executable")),
+        ("--run_path --no-python train.py", {}, Program("train.py", [], "run-path")),
+        ("-- train.py -- x", {}, Program("train.py", ["--", "x"])),
+        (
+            "--cold train.py",
+            {"PYTHON_EXEC": "other"},
+            Program("train.py", python="other", warm=False),
+        ),
     ],
 )
-def test_the_workers_command(arguments, environment, command):
-    assert list(parse_job(arguments.split(), environment).command) == command
+def test_the_workers_program(arguments, environment, program):
+    assert parse_job(arguments.split(), environment).program == program
 
 
 @pytest.mark.parametrize(
@@ -98,27 +160,34 @@ def test_the_workers_command(arguments, environment, command):
         ("--shutdown-timeout=nan", "seconds"),
         ("--shutdown-timeout=-1", "seconds"),
         ("--role= ", "blank"),
-        ("--nnodes=2", "one node"),
-        ("--nnodes=1:4", "one node"),
+        ("--nnodes=4:2", "MIN:MAX"),
+        ("--nnodes=1:4", "a place to meet"),
         ("--nnodes=1:", "MIN:MAX"),
-        ("--node-rank=1", "one node"),
+        ("--node-rank=1", "below --nnodes"),
         ("--standalone=1", "takes no value"),
         ("--NPROC-PER-NODE=2", "did you mean --nproc-per-node"),
         ("--master=1", "--master-addr or --master-port"),
         ("--lr=3", "go after its name"),
-        ("--rdzv_backend=c10d", "not supported: .* no rendezvous"),
-        ("-t=3", "--tee='3': not supported"),
-        ("--run-path", "--run-path: not supported"),
+        ("--rdzv_backend=zookeeper", "unknown; expected embedded"),
+        ("-t=4", "--tee='4': expected 0"),
+        ("--logs-specs=mine", "torch's own agent"),
+        ("--event-log-handler=scuba", "torch's own agent"),
+        ("--signals-to-handle=SIGKILL", "cannot serve"),
+        ("--signals-to-handle=SIGNAL", "no signal"),
+        ("--progress-deadline=0", "above 0"),
+        ("--restart=worker", "give --max-restarts"),
+        ("--metrics-addr=::", "needs --metrics-port"),
+        ("--duplicate-stdout-filters=loss", "--tee"),
     ],
 )
 def test_bad_flags_are_explained(argument, message):
-    with pytest.raises(UsageError, match=message):
+    with pytest.raises(SettingError, match=message):
         parse_job([argument, "train.py"], {})
 
 
 @pytest.mark.parametrize(
     ("variable", "text"),
-    [("PET_NNODES", "2"), ("PET_MODULE", "True"), ("PET_LOG_DIR", "logs"), ("PET_ROLE", " ")],
+    [("PET_NNODES", "two"), ("PET_MODULE", "True"), ("PET_TEE", "all"), ("PET_ROLE", " ")],
 )
 def test_a_bad_variable_is_named(variable, text):
     with pytest.raises(UsageError, match=f"^{variable}='{text}': "):
@@ -132,6 +201,7 @@ def test_a_bad_variable_is_named(variable, text):
         ("--role", UsageError, "needs a value"),
         ("--role --standalone train.py", UsageError, "needs a value"),
         ("-m --no-python x", UsageError, "cannot go with"),
+        ("--standalone --nnodes 2 train.py", UsageError, "is one node"),
         ("trian.py", LaunchError, "'trian.py' does not exist$"),
         ("package.train", LaunchError, "add -m"),
         ("sh", LaunchError, "add --no-python"),

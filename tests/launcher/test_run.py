@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import signal
 import socket
 import subprocess
 import sys
@@ -9,8 +10,9 @@ import sys
 import pytest
 
 from stagewire.launcher.cli import main
-from tests.launcher.launch import PRELUDE, clean_environment
+from tests.launcher.launch import PRELUDE, STAGEWIRE, clean_environment
 
+OTHER_COMMANDS = "rendezvous", "status", "doctor", "kubernetes"
 TELL_ENVIRONMENT = """
     prefixes = ("RANK", "LOCAL_", "WORLD_", "GROUP_", "ROLE_", "MASTER_", "TORCH", "OMP_NUM")
     tell(env={k: v for k, v in os.environ.items() if k.startswith(prefixes)})
@@ -53,6 +55,38 @@ def test_script_arguments_pass_untouched(launch):
     job = launch("", "tell(argv=sys.argv[1:], direct=sys.stdout.write_through)", *arguments)
     assert job.finish() == 0
     assert (job.told[0]["argv"], job.told[0]["direct"]) == (arguments, True)
+
+
+@pytest.mark.parametrize(("flags", "passed"), [("", True), ("--use_env", False)])
+def test_the_older_launcher_passes_the_local_rank(launch, flags, passed):
+    job = launch(
+        f"--nproc_per_node 2 {flags}",
+        "tell(argv=sys.argv[1:])",
+        "x",
+        launcher=[*STAGEWIRE, "launch"],
+    )
+    assert job.finish() == 0
+    expected = [[f"--local-rank={rank}"] * passed + ["x"] for rank in range(2)]
+    assert [facts["argv"] for facts in job.told] == expected
+
+
+def test_a_virtual_local_rank_shows_each_worker_its_own_gpu(launch):
+    source = "tell(seen=[os.environ[name] for name in ('LOCAL_RANK', 'CUDA_VISIBLE_DEVICES')])"
+    flags = "--nproc-per-node 2 --virtual-local-rank"
+    job = launch(flags, source, env={"CUDA_VISIBLE_DEVICES": "5, 3,1"})
+    assert job.finish() == 0
+    assert [facts["seen"] for facts in job.told] == [["0", "5"], ["0", "3"]]
+    job = launch(flags, source, env={"CUDA_VISIBLE_DEVICES": "5"})
+    assert (job.finish(), job.told) == (1, [])
+    assert "a GPU for each of 2 workers" in job.errors
+
+
+def test_a_signal_that_is_listed_stops_the_job(launch):
+    job = launch("--signals-to-handle SIGTERM,SIGUSR1 --max-restarts 1", "tell(); gate()")
+    job.hear()
+    job.send(signal.SIGUSR1)
+    assert (job.finish(), job.told) == (1, [])
+    assert "stopped by SIGUSR1" in job.errors
 
 
 def test_a_module(launch, tmp_path):
@@ -147,7 +181,7 @@ def test_gpus_are_counted_by_the_driver(launch, tmp_path):
     assert start("gpu", 0) == (2, 0, True)
 
 
-def test_the_agent_imports_only_the_standard_library_and_its_own_layers():
+def test_on_one_node_the_agent_imports_neither_torch_nor_grpc():
     source = """if True:
         import sys
         before = set(sys.modules)
@@ -157,9 +191,11 @@ def test_the_agent_imports_only_the_standard_library_and_its_own_layers():
     """
     output = subprocess.check_output([sys.executable, "-c", source], env=clean_environment())
     modules = [name.split(".") for name in output.decode().split()]
-    assert {parts[0] for parts in modules} - sys.stdlib_module_names == {"stagewire"}
+    # Compiled modules register helpers of Cython's.
+    packages = {parts[0] for parts in modules if "cython" not in parts[0]}
+    assert packages - sys.stdlib_module_names <= {"stagewire", "msgpack"}
     layers = {parts[1] for parts in modules if parts[0] == "stagewire" and parts[1:]}
-    assert layers == {"elastic", "errors", "launcher"}
+    assert layers <= {"elastic", "errors", "launcher", "secret"}
 
 
 @pytest.mark.parametrize(
@@ -169,7 +205,9 @@ def test_the_agent_imports_only_the_standard_library_and_its_own_layers():
         (["run", "-h"], 0, "--nproc-per-node N"),
         ([], 2, "a command is needed"),
         (["train.py"], 2, "use `stagewire run`"),
-        (["run", "--nnodes=2", "x.py"], 2, "one node"),
+        (["run", "--nnodes=1:2", "x.py"], 2, "a place to meet"),
+        *(([name, "-h"], 0, f"usage: stagewire {name}") for name in OTHER_COMMANDS),
+        (["doctor", "now"], 2, "takes only flags"),
         (["run", "\x1b[2J.py"], 1, r"'\x1b[2J.py' does not exist"),
     ],
 )

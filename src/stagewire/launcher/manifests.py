@@ -90,8 +90,8 @@ def _present(fields: _Object) -> _Object:
 def _access(workload: Workload) -> list[_Object]:
     rbac = "rbac.authorization.k8s.io"
     rule = {
-        "apiGroups": ["coordination.k8s.io"],
-        "resources": ["leases"],
+        "apiGroups": [""],
+        "resources": ["configmaps"],
         "verbs": ["get", "list", "watch", "create", "update", "delete"],
     }
     return [
