@@ -245,7 +245,7 @@ def test_real_libraries_come_out_warm_and_work(keeping):
         "A script as people write them."
         import os, random, sys
         import kit
-        import numpy, torch
+        import numpy, rich.console, torch
         import torch.distributed as dist
         from transformers import GPT2Config
         from stagewire import elastic, rpc

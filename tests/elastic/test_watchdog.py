@@ -189,5 +189,19 @@ def test_the_keeper_reports_a_worker_that_is_stuck_holding_the_interpreter(keepi
     assert (stall.state, "in load_batch" in stall.stacks) == ("stuck", True)
 
 
+def test_a_slow_exit_is_no_stall(keeping):
+    source = """
+        import time
+        from stagewire.elastic.heartbeat import progress
+        class Heavy:
+            def __del__(self, sleep=time.sleep):
+                sleep(1)
+        heavy = Heavy()
+        progress()
+    """
+    assert keeping.run(keeping.script(source), progress_deadline=0.5) == [0]
+    assert keeping.seen(Stuck) == []
+
+
 def test_progress_does_nothing_without_a_launcher():
     assert heartbeat.progress() is None

@@ -14,7 +14,6 @@ from stagewire.elastic.evidence import ErrorPipe
 from stagewire.elastic.inside import ERROR_VARIABLE, PULSE_VARIABLE
 from stagewire.elastic.messages import (
     Cleared,
-    Exited,
     Notice,
     Overdue,
     Report,
@@ -135,8 +134,9 @@ class Generation:
     def _collect(self) -> None:
         for report in self._node.workers.collect():
             self._node.report(report)
-            if isinstance(report, Exited) and self._watchdog:
-                self._watchdog.pulses.pop(report.rank).close()
+            # One that has raised has failed already, and its exit handlers are given time.
+            if self._watchdog and (pulse := self._watchdog.pulses.pop(report.rank, None)):
+                pulse.close()
 
     def _wind_down(self, kill_at: float) -> None:
         node = self._node

@@ -21,6 +21,8 @@ _CANARY_NAME, _CANARY = "STAGEWIRE_CANARY", os.urandom(8).hex()
 # Arrow's allocator starts this thread when it is loaded, and has fork handlers of its own.
 _FORK_SAFE_THREADS = {"jemalloc_bg_thd"}
 
+_seed, _python_is_seeded = random.seed, False
+
 
 @contextmanager
 def _replaced(owner: object, name: str, replacement: object) -> Iterator[None]:
@@ -52,12 +54,13 @@ def audited(refuse: Callable[[str], NoReturn], read: set[str]) -> Iterator[None]
         directories.append(make_directory(*arguments, **options))
         return directories[-1]
 
-    descriptors, holders, state = _descriptors(), sys.getrefcount(_CANARY), random.getstate()
+    descriptors, holders = _descriptors(), sys.getrefcount(_CANARY)
     with ExitStack() as stack:
         os.environ[_CANARY_NAME] = ""
         stack.callback(os.environ.pop, _CANARY_NAME, None)
         stack.enter_context(_replaced(type(os.environ), "__getitem__", watched_get))
         stack.enter_context(_replaced(tempfile, "mkdtemp", watched_make_directory))
+        stack.enter_context(_replaced(random, "seed", _watched_seed))
         yield
     if sys.getrefcount(_CANARY) > holders or _descriptors() - descriptors:
         gc.collect()
@@ -69,8 +72,8 @@ def audited(refuse: Callable[[str], NoReturn], read: set[str]) -> Iterator[None]
         refuse(f"keeps {min(target for _, target in opened)} open")
     if any(map(os.path.exists, directories)):
         refuse("makes a temporary directory")
-    if random.getstate() != state or _was_seeded():
-        refuse("seeds or uses a random generator")
+    if _was_seeded():
+        refuse("seeds a random generator")
     if _has_children():
         refuse("starts a process")
     if _has_threads():
@@ -91,7 +94,15 @@ def _started_cuda() -> bool:
     return bool(cuda and cuda.is_initialized())
 
 
+def _watched_seed(a: Any = None, version: int = 2) -> None:
+    global _python_is_seeded
+    _python_is_seeded = a is not None
+    _seed(a, version)
+
+
 def _was_seeded() -> bool:
+    if _python_is_seeded:
+        return True
     # A seed that torch drew for itself has 53 bits or more; one that a person chose is small.
     if (torch := sys.modules.get("torch.random")) and torch.initial_seed() < 1 << 32:
         return True

@@ -1,9 +1,11 @@
 """A worker's pulse file: a small header that it shares with the keeper, then any stack dumps."""
 
 import _signal  # type: ignore[import-not-found]
+import atexit
 import faulthandler
 import mmap
 import os
+import time
 
 from . import PULSE_VARIABLE
 
@@ -12,6 +14,8 @@ from . import PULSE_VARIABLE
 TIME, PID, HEADER_BYTES = 0, 1, 16
 #: Asks for stacks. A process with no handler for it, perhaps after an `exec`, is unharmed.
 DUMP_SIGNAL: int = _signal.SIGURG
+# Seconds that an exit may take on top of the deadline.
+_EXIT_ALLOWANCE = 30.0
 
 
 def map_header(descriptor: int) -> "memoryview[float]":
@@ -31,4 +35,11 @@ def open_pulse() -> "memoryview[float] | None":
         # The handler is native, so it works while the interpreter is stuck holding its lock.
         faulthandler.register(DUMP_SIGNAL, descriptor, all_threads=True)
         header[PID] = os.getpid()
+        atexit.register(_allow_for_exit, header)
     return header
+
+
+def _allow_for_exit(header: "memoryview[float]") -> None:
+    """Tearing torch down takes seconds, in which the script can no longer report."""
+    if header[TIME] and header[PID] == os.getpid():
+        header[TIME] = time.monotonic() + _EXIT_ALLOWANCE
