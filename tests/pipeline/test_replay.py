@@ -103,7 +103,8 @@ def fills_a_buffer_that_it_made(self, x):
     second = rows[:, 1]
     for i, block in enumerate(self.blocks):
         if i % 2:
-            rows[:, i].copy_(block(x))
+            y = block(x)
+            rows[:, i].copy_(y)
         else:
             rows[:, i] = block(x)
     return rows.sum(1) + second
@@ -157,9 +158,8 @@ def passes_structures_and_its_arguments_through(self, x):
     for block in self.blocks:
         out = block(x, mask, extra=old)
         assert out["mask"] is mask
-        assert out["old"] is old
-        x, old = out["y"] * out["n"] + mask.to(out["y"]), x
-    return x
+        x, old = out["y"] * out["n"] + mask.to(out["y"]), x if old is None else out["old"] * x
+    return x + old
 
 
 @dataclass

@@ -24,6 +24,7 @@ from stagewire.pipeline.modes import Modes
 from stagewire.pipeline.nested import take_apart_locally
 from stagewire.pipeline.randomness import RandomState
 from stagewire.pipeline.snapshot import Arguments, LayerState, version
+from stagewire.pipeline.withheld import is_withheld
 
 
 class _Thread(threading.local):
@@ -119,9 +120,10 @@ class Checkpoint:
         def refill(tensor: Tensor) -> Tensor:
             if (reference := next(slots, None)) is None:
                 raise _diverged()
-            detached = tensor.detach()
-            if (slot := reference()) is not None:
-                slot.refill(tensor, detached)
+            with torch._C.DisableTorchFunction():
+                detached = _detached(tensor)
+                if (slot := reference()) is not None:
+                    slot.refill(tensor, detached)
             return detached
 
         with ExitStack() as undo:
@@ -140,7 +142,8 @@ class Checkpoint:
         del self._arguments, self._function, self._layers, self._random
 
     def _save(self, tensor: Tensor) -> "_Slot":
-        slot = _Slot(self, tensor)
+        with torch._C.DisableTorchFunction():  # This is no part of the model, for a mode to see.
+            slot = _Slot(self, tensor)
         self._slots.append(weakref.ref(slot))
         return slot
 
@@ -159,7 +162,7 @@ class _Slot:
     def __init__(self, checkpoint: Checkpoint, tensor: Tensor) -> None:
         self.checkpoint = checkpoint
         # Detached, since an output in its own node's slot would never be collected.
-        self.tensor: Tensor | None = tensor.detach()
+        self.tensor: Tensor | None = _detached(tensor)
         self.form = _form(tensor)
         self.version = version(tensor)
 
@@ -186,6 +189,10 @@ class _Slot:
 
 def _is_uninitialized(module: nn.Module) -> bool:
     return any(map(is_lazy, chain(module.parameters(), module.buffers())))
+
+
+def _detached(tensor: Tensor) -> Tensor:
+    return tensor if is_withheld(tensor) else tensor.detach()
 
 
 def _form(tensor: Tensor) -> object:

@@ -11,6 +11,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from stagewire.pipeline.chunk import Passed
@@ -18,12 +19,17 @@ from stagewire.pipeline.errors import PipelineError
 
 
 def audited(forward: Callable[[], Passed], names: Mapping[int, str]) -> Passed:
-    """Run `forward`. `names` has this stage's parameters by id."""
+    """Run `forward`. `names` has the parameters of this stage's layers, by id."""
     was_enabled = gc.isenabled()
     gc.disable()  # So whatever the pass makes stays in the youngest generation.
     try:
+        start = torch.autograd._get_sequence_nr()
         passed = forward()
-        made = [weakref.ref(o) for o in gc.get_objects(0) if type(o) is Tensor and o.grad_fn]
+        made = [
+            weakref.ref(young)
+            for young in gc.get_objects(0)
+            if type(young) is Tensor and young.grad_fn and young.grad_fn._sequence_nr() >= start
+        ]
     finally:
         if was_enabled:
             gc.enable()

@@ -39,7 +39,7 @@ class Executor:
         *,
         watch_loss: bool,
     ) -> None:
-        """`names` has this stage's parameters by id."""
+        """`names` has the parameters of this stage's layers, by id."""
         self.chunks = chunks
         self.group = group
         self.post = Post(group, placement)

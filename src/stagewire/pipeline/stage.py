@@ -79,7 +79,7 @@ class Stage:
             group,
             layout.placement,
             self.gradients,
-            {id(weight.tensor): weight.name for weight in self.parameters},
+            {id(w.tensor): w.name for w in self.parameters if w.name not in layout.loose},
             device,
             watch_loss=watch_loss,
         )

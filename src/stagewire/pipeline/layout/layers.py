@@ -59,7 +59,7 @@ class Anatomy:
             for use in uses
             if use.layer is not None
             and not (is_compiled(use.layer) or use.layer._parameters)
-            and sum(map(_has_weights, use.layer.children())) > 1
+            and sum(bool(part._parameters) for part in use.layer.modules()) > 1
         ]
         if composite:
             self._open(*max(composite, key=lambda pair: estimate_cost(pair[0])))

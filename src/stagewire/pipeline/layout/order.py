@@ -9,6 +9,7 @@ import ast
 import builtins
 import functools
 import inspect
+import threading
 from collections.abc import Iterator
 from dataclasses import replace
 from types import FunctionType
@@ -18,6 +19,8 @@ from torch import nn
 
 from stagewire.pipeline.layout.layers import Anatomy, Use, is_row, named_children
 from stagewire.pipeline.metadata import PROPERTIES
+
+_parsing = threading.Lock()  # On Python 3.11, two threads that parse at once can fail.
 
 
 class _Mention(NamedTuple):
@@ -166,7 +169,8 @@ def _read(function: Any) -> _Mentions:
     except (OSError, TypeError):  # Typed at a prompt, or not Python.
         return []
     # Dedenting would fail on a string with a line at the margin.
-    tree = ast.parse(f"if True:\n{source}" if source[0].isspace() else source)
+    with _parsing:
+        tree = ast.parse(f"if True:\n{source}" if source[0].isspace() else source)
     return _mentions(tree, function.__code__.co_varnames[0], is_run=False)
 
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, NoReturn
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from stagewire.pipeline.checkpoint import is_recomputing
 from stagewire.pipeline.errors import PipelineError
 from stagewire.pipeline.interception import Function, active_modes, set_modes
 from stagewire.pipeline.metadata import FORM
@@ -123,7 +124,12 @@ class Passage(TorchFunctionMode):
             args, kwargs = tuple(map(resolve, args)), {k: resolve(v) for k, v in kwargs.items()}
             if in_glue and self._is_writing:
                 return self._run_and_write(layer, run, self._scene(layer, args, kwargs))
-            return run(*args, **kwargs)
+            if not is_recomputing():
+                return run(*args, **kwargs)
+            reach = Reach(self._scene(layer, args, kwargs))
+            result = run(*args, **kwargs)
+            reach.revert(self.undo)
+            return result
         finally:
             self._in_glue, self._in_layer = in_glue, False
             set_modes(modes)

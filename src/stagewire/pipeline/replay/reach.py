@@ -4,7 +4,7 @@ Layers append to a cache that they were handed, or leave a balancing loss in an 
 are named by the path that leads to them from the call, since each rank has objects of its own.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from operator import is_
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
@@ -17,6 +17,8 @@ from stagewire.pipeline.snapshot import version
 
 Path = tuple[Any, ...]
 """Indices and keys, with `...` for the step from an object to its attributes."""
+
+Locator = Callable[[Any], Path | None]
 
 _OPAQUE = (type, FunctionType, BuiltinFunctionType, MethodType, ModuleType, nn.Module)
 _TORCHS_OWN = frozenset(vars(nn.Module())) | {"_compiled_call_impl"}
@@ -67,16 +69,19 @@ class Reach:
     def path_in_arguments(self, value: Any) -> Path | None:
         return self._path(id(value)) if id(value) in self._arguments else None
 
+    def revert(self, undo: ExitStack) -> None:
+        """Have `undo` take back what the layer has done to its attributes."""
+        for container, before, added, _ in self._differences():
+            if id(container) in self._arguments:
+                continue
+            if isinstance(container, dict):
+                undo.callback(_restore, container, {k: before.get(k, _MISSING) for k in added})
+            else:
+                undo.callback(_remove, container, added)
+
     def changes(self, undo: ExitStack) -> list[Change]:
         changes = []
-        for container, before in self._containers:
-            if isinstance(container, dict):
-                difference = _compare_dicts(before, container)
-            else:
-                difference = _compare_lists(before, container)
-            if difference is None:
-                continue
-            added, removed = difference
+        for container, _, added, removed in self._differences():
             if id(container) not in self._arguments:
                 # A layer's attributes hold all sorts, and only results are of use to other code.
                 if isinstance(added, dict):
@@ -88,6 +93,12 @@ class Reach:
                     undo.callback(_remove, container, [v for v in added if _has_graph(v)])
             changes.append(Change(self._path(id(container)), added, removed))
         return changes
+
+    def _differences(self) -> Iterator[tuple[Any, Any, Any, list[Any] | None]]:
+        for container, before in self._containers:
+            compare: Any = _compare_dicts if isinstance(container, dict) else _compare_lists
+            if (difference := compare(before, container)) is not None:
+                yield container, before, *difference
 
     def _path(self, identity: int | None) -> Path:
         path = []
@@ -185,6 +196,3 @@ def _restore(container: dict[Any, Any], items: dict[Any, Any]) -> None:
             container.pop(key, None)
         else:
             container[key] = value
-
-
-Locator = Callable[[Any], Path | None]
