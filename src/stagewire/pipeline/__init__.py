@@ -1,5 +1,6 @@
 """Pipeline-parallel training: `Pipeline` over several processes, `Pipe` over one's devices."""
 
+from stagewire.checkpoints import CheckpointError
 from stagewire.pipeline import skip
 from stagewire.pipeline.balance import balance_by_size, balance_by_time
 from stagewire.pipeline.checkpoint import is_checkpointing, is_recomputing
@@ -9,9 +10,11 @@ from stagewire.pipeline.partition import WithDevice, partition_model
 from stagewire.pipeline.pipe import Pipe
 from stagewire.pipeline.pipeline import Pipeline
 from stagewire.pipeline.report import Report
+from stagewire.pipeline.storage import load_checkpoint
 
 __all__ = [
     "BalanceError",
+    "CheckpointError",
     "NoChunk",
     "Pipe",
     "Pipeline",
@@ -23,6 +26,7 @@ __all__ = [
     "balance_by_time",
     "is_checkpointing",
     "is_recomputing",
+    "load_checkpoint",
     "partition_model",
     "skip",
 ]

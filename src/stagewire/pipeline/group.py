@@ -20,9 +20,6 @@ class Tag:
     CALLS, RESULTS, ORDER, REQUESTS, ANSWERS, REPLICAS, SILENT_REPLICAS, FIRST_CHUNK = range(8)
 
 
-FIRST_FREE_TAG = Tag.REPLICAS
-
-
 class Group:
     """The ranks of all replicas. Those of one are neighbours, in the order of its stages."""
 

@@ -9,7 +9,6 @@ from typing import Any, Self, cast
 
 import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
 from stagewire.pipeline.checkpoint import check_mode, count_checkpointed
 from stagewire.pipeline.costs import merge
@@ -26,7 +25,7 @@ from stagewire.pipeline.report import Report, make_report
 from stagewire.pipeline.scaling import GradScaler
 from stagewire.pipeline.schedule import parse_schedule
 from stagewire.pipeline.stage import Stage, check_same_everywhere
-from stagewire.pipeline.storage import Storage
+from stagewire.pipeline.storage import Optimizers, Storage
 from stagewire.pipeline.timeline import Timeline
 from stagewire.transport import Streams
 
@@ -111,7 +110,9 @@ class Pipeline:
             self._layout = layout = stage.layout
             costs = merge([cost for _, cost in layout.runs], layout.cuts)
             self._planner = Planner(schedule, layout.placement, costs, memory)
-            self._storage = Storage(layout.model, layout.parameters, layout.buffers, group)
+            self._storage = Storage(
+                layout.model, layout.parameters, layout.buffers, group, layout.stage_of_layers()
+            )
         weakref.finalize(self, stage.close, "")
         self._microbatches, self._memory, self._checkpoint = microbatches, memory, checkpoint
         self._per_replica = batches == "replica"
@@ -151,6 +152,11 @@ class Pipeline:
     @property
     def device(self) -> torch.device:
         return self._device
+
+    @property
+    def steps(self) -> int:
+        """How often `step` has run. `save` and `load` keep it, and random numbers depend on it."""
+        return self._steps
 
     def step(self, /, *args: Any, target: Any = None, **kwargs: Any) -> Tensor:
         """Run `model(*args, **kwargs)` forward and backward, adding to each `grad`. Joint.
@@ -207,20 +213,20 @@ class Pipeline:
         self._scaler = GradScaler(self._group, self._device, **options)
         return self._scaler
 
-    def save(self, path: Path, optimizer: Optimizer | None = None) -> None:
+    def save(self, path: Path, optimizer: Optimizers = None) -> None:
         """Write the weights, and the optimizer's state, to a directory, atomically. Joint."""
         with self._group.operation("save"):
             self._group.agree("save")
             self._storage.save(path, optimizer, self._steps)
 
-    def load(self, path: Path, optimizer: Optimizer | None = None) -> None:
+    def load(self, path: Path, optimizer: Optimizers = None) -> None:
         """Read what `save` wrote, under any split and number of ranks. Joint."""
         with self._group.operation("load"):
             self._group.agree("load")
             if (steps := self._storage.load(path, optimizer)) is not None:
                 self._steps, self._evaluations = steps, 0
 
-    def state_dict(self, ranks: Iterable[int] | None = None) -> dict[str, Any]:
+    def state_dict(self, ranks: int | Iterable[int] | None = None) -> dict[str, Any]:
         """A copy of the whole model's, on `ranks` or by default on all. Joint."""
         with self._group.operation("state_dict"):
             self._group.agree("state_dict")

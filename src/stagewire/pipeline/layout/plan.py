@@ -65,6 +65,13 @@ class Layout:
     def chunk_of(self, use: int) -> int:
         return bisect_right(self.starts, use)
 
+    def stage_of_layers(self) -> dict[str, int]:
+        return {
+            use.name: self.placement[self.chunk_of(place)]
+            for place, use in enumerate(self.uses)
+            if use.layer is not None
+        }
+
     def describe(self) -> list[str]:
         """Everything that must be the same on all ranks, in lines that an error can quote."""
         return [
