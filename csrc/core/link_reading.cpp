@@ -72,7 +72,8 @@ void Link::deliver(MessagePtr message) {
   Lock lock(mutex_);
   if (header.kind <= Kind::notice) {
     counts_.lending_received += header.lends;
-    counts_.bytes_received += message->cost - kOverhead * (1 + header.tensor_count);
+    counts_.bytes_received +=
+        message->cost - header.beside() - kOverhead * (1 + header.tensor_count);
   }
   switch (header.kind) {
     case Kind::request:

@@ -17,7 +17,7 @@ struct Outgoing {
   std::span<const Source> tensors = {};
 
   uint64_t cost() const {
-    uint64_t total = kOverhead + payload.size();
+    uint64_t total = kOverhead + payload.size() + header.beside();
     for (const Source& tensor : tensors) total += kOverhead + tensor.size;
     return total;
   }

@@ -104,7 +104,8 @@ bool Reader::next_piece(Assembly& assembly) {
       require(message.header.kind <= Kind::goodbye, "a message is of no known kind");
       require(message.header.payload_size <= kLargestPayload, "a payload is larger than 1 GiB");
       require(message.header.tensor_count <= kMostTensors, "a message has over 2^24 tensors");
-      message.cost = kOverhead + message.header.payload_size;
+      require(message.header.large <= kMostBesideBits, "a request brings over 256 TiB");
+      message.cost = kOverhead + message.header.payload_size + message.header.beside();
       [[fallthrough]];
     case payload:
       continue_payload(assembly);

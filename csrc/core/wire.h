@@ -35,10 +35,13 @@ struct MessageHeader {
   Kind kind;
   uint8_t depth = 0;  // how many handlers are waiting above this request
   uint8_t lends = 0;  // one if it carries references, so that it may not be dropped unread
-  uint8_t large = 0;  // in a credit, one if it is for large requests
+  uint8_t large = 0;  // in a credit, one if it is for large requests; in a request, see beside()
   uint32_t tensor_count = 0;
   uint64_t id = 0;
   uint64_t payload_size = 0;
+
+  // A request's GPU arrays travel beside it, yet count against its window: about this many bytes.
+  uint64_t beside() const { return kind == Kind::request && large ? uint64_t(1) << large : 0; }
 };
 
 struct TensorHeader {
@@ -54,6 +57,7 @@ static_assert(sizeof(FragmentHeader) == 8 && sizeof(MessageHeader) == 24 &&
 inline constexpr size_t kLargestFragment = size_t(512) << 10;
 inline constexpr size_t kLargestPayload = size_t(1) << 30;
 inline constexpr size_t kLargestTensor = size_t(1) << 40;
+inline constexpr uint8_t kMostBesideBits = 48;
 inline constexpr size_t kMostTensors = size_t(1) << 24;
 inline constexpr size_t kMostOpenMessages = size_t(1) << 14;
 inline constexpr size_t kDepths = 256;

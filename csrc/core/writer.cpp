@@ -171,7 +171,7 @@ class Writer::Cutter {
 };
 
 void Writer::send(const Outgoing& message, Patience& patience) {
-  const uint64_t cost = message.cost();
+  const uint64_t cost = message.cost() - message.header.beside();
   if (cost > kSmall) patience.before_delay();
   if (message.header.kind <= Kind::stream) {
     if (backlog() > kMostBacklog) wait_for_backlog(kMostBacklog, patience);

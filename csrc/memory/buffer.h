@@ -11,7 +11,7 @@ namespace stagewire {
 
 // Types are numbered as in DLPack.
 struct Device {
-  static constexpr uint16_t kCpu = 1;
+  static constexpr uint16_t kCpu = 1, kCuda = 2;
   uint16_t type = kCpu;
   uint16_t index = 0;
 };

@@ -78,25 +78,28 @@ bool has_bytes(nb::handle tensor, const DlTensor& view) {
   return address != offset * view.dtype.bits * view.dtype.lanes / 8;
 }
 
-std::optional<Source> export_tensor(nb::handle tensor, std::string& records) {
+// Fills `view` and returns true if the tensor is no more than that, on a device of that type.
+bool view_plain(nb::handle tensor, uint16_t device_type, DlTensor& view) {
   // DLPack silently drops the negative and conjugate bits, and calls sub-byte integers 8 bits wide.
   const nb::object attributes = tensor.attr(torch->attributes);
-  if (nb::len(attributes) || ask(tensor, torch->is_neg)) return std::nullopt;
-  DlTensor view;
+  if (nb::len(attributes) || ask(tensor, torch->is_neg)) return false;
   if (torch->table->view_of_object(tensor.ptr(), &view)) {
     PyErr_Clear();
-    return std::nullopt;
+    return false;
   }
   const auto code = dtype_code(view.dtype.code);
-  if (code == dtype_code::Complex && ask(tensor, torch->is_conj)) return std::nullopt;
+  if (code == dtype_code::Complex && ask(tensor, torch->is_conj)) return false;
   if (code <= dtype_code::UInt && view.dtype.bits <= 8) {
     const nb::object dtype = tensor.attr(torch->dtype);
-    if (!dtype.is(torch->int8) && !dtype.is(torch->uint8)) return std::nullopt;
+    if (!dtype.is(torch->int8) && !dtype.is(torch->uint8)) return false;
   }
-  if (view.device.device_type != Device::kCpu || !has_bytes(tensor, view) ||
-      size_t(view.ndim) > Layout::kMostDimensions) {
-    return std::nullopt;
-  }
+  return view.device.device_type == device_type && has_bytes(tensor, view) &&
+         size_t(view.ndim) <= Layout::kMostDimensions;
+}
+
+std::optional<Source> export_tensor(nb::handle tensor, std::string& records) {
+  DlTensor view;
+  if (!view_plain(tensor, Device::kCpu, view)) return std::nullopt;
   const bool requires_grad = nb::object(tensor.attr(torch->requires_grad)).is(Py_True);
   return Layout::describe(view, Library::torch, requires_grad, records);
 }
@@ -182,6 +185,18 @@ bool is_array(nb::handle object) {
   const nb::handle type = object.type();
   if (!torch || !ndarray_type) recognise(type);
   return type.is(ndarray_type) || (torch && type.is(torch->tensor_type));
+}
+
+bool is_gpu_array(nb::handle object) {
+  const nb::handle type = object.type();
+  if (DlTensor view; torch && type.is(torch->tensor_type)) {
+    return view_plain(object, Device::kCuda, view);
+  }
+  // A class has the prefix only if it was written in C.
+  const std::string_view name = Py_TYPE(object.ptr())->tp_name;
+  if (name != "ndarray" && name != "cupy.ndarray") return false;
+  const nb::handle cupy = PyDict_GetItemString(PyImport_GetModuleDict(), "cupy");
+  return cupy && nb::getattr(cupy, "ndarray", nb::none()).is(type);
 }
 
 std::optional<Source> export_array(nb::handle object, std::string& records) {

@@ -17,6 +17,9 @@ std::optional<Source> export_array(nanobind::handle object, std::string& records
 // Whether export_array() could take `object`, going by its type alone.
 bool is_array(nanobind::handle object);
 
+// Whether `object` is a plain array on a GPU, torch's or CuPy's. The Python layer moves those.
+bool is_gpu_array(nanobind::handle object);
+
 nanobind::object import_array(const Layout& layout, Buffer buffer);
 
 }  // namespace stagewire::python

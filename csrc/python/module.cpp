@@ -140,7 +140,8 @@ void bind_values(nb::module_& module) {
       .def("set_note", &Packet::set_note)
       .def_ro("arrays", &Packet::arrays)
       .def_ro("handles", &Packet::handles)
-      .def_rw("until_sent", &Packet::until_sent);
+      .def_rw("until_sent", &Packet::until_sent)
+      .def_rw("bytes_beside", &Packet::bytes_beside);
   module.def(
       "pack_plain",
       [](nb::handle value) -> std::optional<Packet> {

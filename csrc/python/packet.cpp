@@ -1,6 +1,7 @@
 #include "python/packet.h"
 
 #include <algorithm>
+#include <bit>
 
 #include "python/arrays.h"
 
@@ -128,21 +129,22 @@ std::optional<int32_t> Packet::find(nb::handle object) {
 std::optional<int32_t> Packet::attach(nb::handle object) {
   const bool array = is_array(object);
   if (!array &&
-      !PyObject_TypeCheck(object.ptr(), reinterpret_cast<PyTypeObject*>(handle_type.ptr()))) {
+      !PyObject_TypeCheck(object.ptr(), reinterpret_cast<PyTypeObject*>(handle_type.ptr())) &&
+      !is_gpu_array(object)) {
     return std::nullopt;
   }
   if (const auto number = find(object)) return number;
-  const int32_t number = array ? int32_t(arrays.size()) : ~int32_t(handles.size());
-  if (array) {
-    std::optional<Source> source = export_array(object, records_);
-    if (!source) return std::nullopt;
+  std::optional<Source> source = array ? export_array(object, records_) : std::nullopt;
+  if (array && !source && !is_gpu_array(object)) return std::nullopt;
+  const int32_t number = source ? int32_t(arrays.size()) : ~int32_t(handles.size());
+  if (source) {
     if (source->size > kLargestTensor) throw nb::value_error("cannot send an array of over 1 TiB");
     if (tensors_.size() + 1 == kMostTensors || records_.size() > kLargestPayload / 2) {
       throw nb::value_error("too many arrays for one message; send them in parts, or stack them");
     }
     tensors_.push_back(std::move(*source));
   }
-  (array ? arrays : handles).push_back(nb::borrow(object));
+  (source ? arrays : handles).push_back(nb::borrow(object));
   if (!numbers_.empty()) numbers_[object.ptr()] = number;
   return number;
 }
@@ -155,7 +157,10 @@ Outgoing Packet::message(Kind kind, uint64_t id) {
   put(payload_, uint32_t(records_.size()));
   put(payload_, uint32_t(note_.size()));
   payload_.append(records_).append(note_).append(value_);
-  return {{.kind = kind, .lends = !handles.empty(), .id = id}, payload_, tensors_};
+  const auto bits = uint8_t(kind == Kind::request ? std::bit_width(bytes_beside / 2) : 0);
+  const MessageHeader header{
+      .kind = kind, .lends = !handles.empty(), .large = std::min(bits, kMostBesideBits), .id = id};
+  return {header, payload_, tensors_};
 }
 
 // An interrupt can come between a reply's return and its reading. Its loans must still end.

@@ -21,7 +21,8 @@ namespace stagewire::python {
 
 class Packet {
  public:
-  // Instances of this class, such as RRefs, are set aside for the Python layer to account for.
+  // Instances of this class, such as RRefs, are set aside for the Python layer to account for. So
+  // are arrays on a GPU: both are *handles*.
   static inline nb::handle handle_type;
 
   bool set_plain(nb::handle value);
@@ -35,13 +36,14 @@ class Packet {
   Outgoing message(Kind kind, uint64_t id);
 
   void mark_sent(PythonPatience& patience) {
-    if (!until_sent) return;
+    if (until_sent.is_none()) return;
     patience.resume();
     until_sent.attr("clear")();
   }
 
   std::vector<nb::object> arrays, handles;
-  nb::object until_sent;
+  nb::object until_sent = nb::none();
+  uint64_t bytes_beside = 0;
 
  private:
   bool encode(nb::handle value, std::string& out, int depth);

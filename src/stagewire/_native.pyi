@@ -20,13 +20,15 @@ class Handle:
 class Packet:
     """A value, encoded for sending. It refers to its arrays' memory; sending captures them."""
 
-    until_sent: list[Any]  # kept by the packet, and emptied once it is sent
+    until_sent: list[Any] | None  # kept by the packet, and emptied once it is sent
+    bytes_beside: int  # of its GPU arrays; a request's count against the callee's window
 
     def __init__(self) -> None: ...
     @property
     def arrays(self) -> list[Any]: ...
     @property
-    def handles(self) -> list[Any]: ...
+    def handles(self) -> list[Any]:
+        """Instances of `Handle`, and arrays on a GPU."""
     def attach(self, value: object, /) -> int | None:
         """Set a plain array or a handle aside and number it; handles count down from -1."""
     def set_pickle(self, pickle: bytes, /) -> None: ...

@@ -52,6 +52,10 @@ class ClosedError(StagewireError):
     """This process has shut down its own end, or is a forked child that never had one."""
 
 
+class DeviceError(StagewireError):
+    """A GPU, its driver or NCCL has failed, or no channel leads from one GPU to another."""
+
+
 class ValueGoneError(StagewireError):
     """An RRef's value was never made, or was freed, because a worker that it depended on died."""
 

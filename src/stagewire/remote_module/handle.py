@@ -4,7 +4,7 @@ import copy
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextvars import Context
-from functools import partial
+from functools import cache, partial
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 import torch
@@ -15,8 +15,10 @@ from stagewire.remote_module import host, placement
 from stagewire.remote_module.host import Host, Hosted
 from stagewire.remote_module.interfaces import methods_of, proxies_of
 from stagewire.remote_module.parameters import HasRemoteParameters
-from stagewire.rpc import Future, RRef
+from stagewire.rpc import Future, RRef, current
 from stagewire.rpc.calls import as_arguments
+from stagewire.rpc.placing import toward
+from stagewire.transport.gpu.maps import CPU
 
 # On loading, torch shows a module only its own entry of a state dict's metadata. So a handle's
 # entry also holds those of all the remote submodules, under this key.
@@ -82,7 +84,9 @@ class RemoteModule(nn.Module, HasRemoteParameters):
         args = () if args is None else as_arguments(args)
         interface = interface or _module_interface_cls
         recipe = module_cls, args, dict(kwargs or {}), device, _names_in(interface)
-        self._attach(_untraced(rpc.rpc_sync, worker, host.create, recipe), device, interface)
+        self._attach(
+            _untraced(device, rpc.rpc_sync, worker, host.create, recipe), device, interface
+        )
 
     @classmethod
     def init_from_module_rref(
@@ -106,10 +110,10 @@ class RemoteModule(nn.Module, HasRemoteParameters):
         return self
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
-        return _call(self._host, "forward", args, kwargs)
+        return _call(self._host, self.device, "forward", args, kwargs)
 
     def forward_async(self, /, *args: Any, **kwargs: Any) -> Future[Any]:
-        return _call_async(self._host, "forward", args, kwargs)
+        return _call_async(self._host, self.device, "forward", args, kwargs)
 
     def remote_parameters(self, recurse: bool = True) -> list[RRef[nn.Parameter]]:
         """RRefs to the module's parameters, as `DistributedOptimizer` takes them."""
@@ -189,7 +193,7 @@ class RemoteModule(nn.Module, HasRemoteParameters):
         proxies = {}
         if self._interface:
             # They must not refer to the handle: a cycle would keep the module after its last use.
-            sends = partial(_call, self._host), partial(_call_async, self._host)
+            sends = (partial(send, self._host, self.device) for send in (_call, _call_async))
             proxies = proxies_of(self._interface, *sends)
         for name in {"forward", "forward_async"} & proxies.keys():
             if getattr(self.__class__, name) is not getattr(RemoteModule, name):
@@ -197,7 +201,7 @@ class RemoteModule(nn.Module, HasRemoteParameters):
         vars(self).update(proxies, _proxies=frozenset(proxies))
 
     def _ask(self, method: str, *args: object) -> Any:
-        return _untraced(getattr(self._host.rpc_sync(), method), *args)
+        return _untraced(self.device, getattr(self._host.rpc_sync(), method), *args)
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         values, metadata = self._ask("save")
@@ -230,18 +234,37 @@ class RemoteModule(nn.Module, HasRemoteParameters):
         error_msgs += (f"{prefix[:-1] or 'the module'} on {self.on}: {error}" for error in errors)
 
 
-def _call(host: RRef[Host], name: str, args: Any, kwargs: Any) -> Any:
-    return host.rpc_sync().run_method(name, torch.is_grad_enabled(), args, kwargs)
+def _call(host: RRef[Host], device: torch.device, name: str, args: Any, kwargs: Any) -> Any:
+    return _toward(device, host.rpc_sync().run_method, name, torch.is_grad_enabled(), args, kwargs)
 
 
-def _call_async(host: RRef[Host], name: str, args: Any, kwargs: Any) -> Future[Any]:
-    future: Future[Any] = host.rpc_async().run_method(name, torch.is_grad_enabled(), args, kwargs)
+def _call_async(
+    host: RRef[Host], device: torch.device, name: str, args: Any, kwargs: Any
+) -> Future[Any]:
+    run = host.rpc_async().run_method
+    future: Future[Any] = _toward(device, run, name, torch.is_grad_enabled(), args, kwargs)
     return future
 
 
-def _untraced(call: Callable[..., Any], *args: object) -> Any:
+def _toward(device: torch.device, call: Callable[..., Any], *args: object) -> Any:
+    """Make a call with the module's own device map."""
+    if (target := _ordinal(device)) != CPU:
+        current.runtime().placing.activate()
+    token = toward.set(target)
+    try:
+        return call(*args)
+    finally:
+        toward.reset(token)
+
+
+@cache
+def _ordinal(device: torch.device) -> int:
+    return (device.index or 0) if device.type == "cuda" else CPU
+
+
+def _untraced(device: torch.device, call: Callable[..., Any], *args: object) -> Any:
     """Weights that travel inside an autograd context would arrive as results, not as leaves."""
-    return Context().run(call, *args)
+    return Context().run(_toward, device, call, *args)
 
 
 def _names_in(interface: _Interface) -> list[str]:

@@ -62,6 +62,8 @@ class Host:
     def __init__(self, module: nn.Module, device: torch.device) -> None:
         self._module, self._device = module, device
         self._on_cpu = device.type == "cpu"
+        # From a GPU, the reply's device map takes results to the caller's device.
+        self._results_to = None if device.type == "cuda" else _CPU
 
     def run_method(self, name: str, grad: bool, args: Any, kwargs: Any) -> Any:
         """`grad` is the caller's mode. Under its `no_grad`, no gradient may reach the module."""
@@ -75,7 +77,7 @@ class Host:
         result = (self._module if name == "forward" else method)(*args, **kwargs)
         if type(result) is CoroutineType or answers_later(method):
             return self._finish(result, grad)
-        return result if self._on_cpu else move(result, _CPU)
+        return result if self._on_cpu or not self._results_to else move(result, _CPU)
 
     async def _finish(self, pending: Any, grad: bool) -> Any:
         if type(pending) is CoroutineType:
@@ -87,7 +89,7 @@ class Host:
             await done
             result = value_of(pending)
         # Grad mode belongs to a thread, so it did not cover the work that came later.
-        return move(result, _CPU, detach=not grad)
+        return move(result, self._results_to, detach=not grad)
 
     def change(self, name: str, *args: object) -> None:
         """For methods such as `train`, which return the module; that must not travel."""

@@ -23,8 +23,11 @@ _MOVED = Tensor, PackedSequence
 _KEPT = RRef, FunctionType, ModuleType, type
 
 
-def move(value: Any, device: torch.device, detach: bool = False) -> Any:
-    """`value` is left as it was. A tensor that it holds twice is still one tensor in the result."""
+def move(value: Any, device: torch.device | None, detach: bool = False) -> Any:
+    """`value` is left as it was. A tensor that it holds twice is still one tensor in the result.
+
+    With no `device`, tensors stay where they are.
+    """
     convert = partial(_to, device, detach)
     if isinstance(value, _MOVED):
         return convert(value)
@@ -37,12 +40,12 @@ def move(value: Any, device: torch.device, detach: bool = False) -> Any:
     return _Unpickler(file, pickler.set_aside).load()
 
 
-def _to(device: torch.device, detach: bool, value: Any) -> Any:
+def _to(device: torch.device | None, detach: bool, value: Any) -> Any:
     if isinstance(value, PackedSequence):
         packed: Any = value._replace(data=value.data.detach()) if detach else value
-        return packed.to(device)
+        return packed.to(device) if device else packed
     value = value.detach() if detach else value
-    return value if value.is_meta else value.to(device)  # no data to move, and it can travel
+    return value if value.is_meta or not device else value.to(device)  # meta has no data to move
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]

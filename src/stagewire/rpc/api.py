@@ -76,11 +76,6 @@ def _checked(
     if not isinstance(world_size, int | None):
         raise StagewireError(f"world_size must be an int or None, not {world_size!r}")
     options.check()
-    if gpus := sorted({str(device) for device in options.named_devices() if device.type != "cpu"}):
-        raise ValueError(
-            f"the options name {', '.join(gpus)}, but only CPU tensors travel: remove the device "
-            "maps, and move tensors with .cpu() before they are sent"
-        )
     return options
 
 

@@ -90,7 +90,7 @@ class Call:
         """Wait for a call that only this thread collects. Returns its value, or raises."""
         reply = self.collect()
         assert reply
-        return self.calls.result(reply)
+        return self.calls.result(reply, self.timeout)
 
     def settle(self) -> None:
         """Wait for the call and complete its future, unless another thread does."""
@@ -105,7 +105,12 @@ class Call:
             if reply is None:
                 return None
             try:
-                value = self.calls.open(reply, reply.note)
+                if (order := self.future._order) is None:
+                    value = self.calls.open(reply, reply.note, self.timeout)
+                else:
+                    # torch's `wait_all` orders no stream, so the result is made on the caller's.
+                    with order.entered():
+                        value = self.calls.open(reply, reply.note, self.timeout, order)
             except Exception as error:
                 annotate(error, _UNLOADABLE)
                 return self.finish(None, detach(error, "this worker"))
@@ -133,6 +138,7 @@ class Calls:
     def __init__(self, envelopes: Envelopes, default_timeout: float) -> None:
         self.default_timeout = seconds(default_timeout)
         self._seal, self.open = envelopes.seal, envelopes.open
+        self._placing = envelopes.placing
         self.next_id = itertools.count().__next__
         # Calls with futures. Each stays until its callbacks have run, as they may make more calls.
         self.unfinished: dict[int, Call] = {}
@@ -147,7 +153,7 @@ class Calls:
             reply = peer.link.call(self.next_id(), packet, timeout)
         except _LINK_ERRORS as error:
             raise _explain(error, request[0], timeout) from None
-        return self.result(reply)
+        return self.result(reply, timeout)
 
     def start(
         self, peer: Peer, request: Request, timeout: float, keep_as: RefId | None = None
@@ -164,9 +170,9 @@ class Calls:
             raise
         return call
 
-    def result(self, reply: Parcel) -> Any:
+    def result(self, reply: Parcel, timeout: float) -> Any:
         try:
-            value = self.open(reply, reply.note)
+            value = self.open(reply, reply.note, timeout)
         except Exception as error:
             annotate(error, _UNLOADABLE)
             raise
@@ -179,9 +185,17 @@ class Calls:
     ) -> Future[Any]:
         """A failure of the link goes into the future, like any other outcome of the call."""
         call = Call(self, peer, request[0], timeout)
-        packet = self._seal(request, peer)
         future = call.future = new_future()
+        try:
+            packet = self._seal(request, peer)
+        except PeerError as error:
+            if peer.alive:  # it came from an RRef among the arguments
+                raise
+            future.complete(None, _explain(error, call.target, call.timeout))
+            return future
         future._call, call.keep_alive, call.trace = call, keep_alive, active.get()
+        if self._placing.active:
+            future._order = self._placing.current_streams()
         self.unfinished[call.id] = call
         try:
             peer.link.start(call.id, packet, call.timeout, True)

@@ -51,7 +51,8 @@ class Gatherer:
                     peer.link.put(tag, packet, deadline - time.monotonic())
             while awaited:
                 parcel = _receive(awaited[0], tag, deadline)
-                values[awaited.pop(0).member.name] = self._envelopes.open(parcel, parcel.note)
+                name, left = awaited.pop(0).member.name, deadline - time.monotonic()
+                values[name] = self._envelopes.open(parcel, parcel.note, left)
         finally:
             self._discard([(peer, tag) for peer in awaited])
         return values
@@ -72,7 +73,7 @@ class Gatherer:
         for peer, tag in unread:
             try:
                 if note := peer.link.get(tag, 0).note:
-                    self._envelopes.take_loans(note)
+                    self._envelopes.discard(note)
             except CallTimeoutError:
                 with self._lock:
                     self._unread.append((peer, tag))

@@ -20,6 +20,7 @@ from stagewire.rpc.failures import clone, detach
 
 if TYPE_CHECKING:
     from stagewire.rpc.calls import Call
+    from stagewire.transport.gpu.order import Order
 
 T = TypeVar("T")
 S = TypeVar("S")
@@ -67,6 +68,9 @@ class Future(Generic[T]):
     _gates: list[threading.Lock] | None = None  # one for each blocked thread
     # Set while a call is in flight. Waiting through it reads the reply on the waiting thread.
     _call: "Call | None" = None
+    # The GPU streams on which the value was made. They are noted once this worker uses a GPU.
+    _order: "Order | None" = None
+    _note_streams: "Callable[[], Order] | None" = None
 
     # Type checkers would take an overridden __new__ for the constructor's signature.
     if not TYPE_CHECKING:
@@ -110,6 +114,8 @@ class Future(Generic[T]):
             raise StagewireError("the future is not complete; use wait()")
         if self._failure:
             self._failure.throw()
+        if self._order:
+            self._order.follow()
         return self._value  # type: ignore[no-any-return]
 
     def exception(self) -> BaseException | None:
@@ -180,6 +186,8 @@ class Future(Generic[T]):
 
     def _publish(self, value: Any, error: BaseException | None) -> Sequence[_Callback] | None:
         """Returns the callbacks that are now due; None if the future was already complete."""
+        if self._note_streams and not (self._order or self._done):
+            self._order = self._note_streams()
         with self._lock:
             if self._done:
                 return None

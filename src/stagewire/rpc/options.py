@@ -8,6 +8,7 @@ from typing import Any
 
 from stagewire.errors import SettingError
 from stagewire.rpc import constants
+from stagewire.transport.gpu.maps import name_of, ordinal
 from stagewire.transport.group import DEFAULT_JOIN_TIMEOUT, DEFAULT_PEER_TIMEOUT
 
 
@@ -43,7 +44,8 @@ class TensorPipeRpcBackendOptions(RpcBackendOptions):
             to 1,024 handlers that wait for other calls not at all, so they cannot be exhausted.
         rpc_timeout: The default limit of a call, in seconds; 0 for none.
         init_method: Where the workers meet: `env://`, `tcp://HOST:PORT` or `file:///PATH`.
-        device_maps, devices: As in PyTorch. Only CPU tensors travel, so `init_rpc` refuses others.
+        device_maps, devices: Where this worker's GPU arrays arrive on each other worker, and the
+            GPUs that it may use. Replies take the map backwards.
         peer_timeout: After how many seconds of silence a peer counts as lost; 0 for never.
         init_timeout: How long `init_rpc` waits for the other workers; 0 for ever.
         advertise: The address at which others reach this worker, where that is not the one from
@@ -105,12 +107,19 @@ class TensorPipeRpcBackendOptions(RpcBackendOptions):
         for name in "rpc_timeout", "peer_timeout", "init_timeout":
             seconds(getattr(self, name), name)
 
-    def named_devices(self) -> list[Any]:
-        pairs = (pair for mapping in self.device_maps.values() for pair in mapping.items())
-        return [*self.devices, *(device for pair in pairs for device in pair)]
+    def maps_by_ordinal(self) -> dict[str, dict[int, int]]:
+        return {
+            to: {ordinal(ours): ordinal(theirs) for ours, theirs in device_map.items()}
+            for to, device_map in self.device_maps.items()
+            if device_map
+        }
 
 
 def _device(device: Any) -> Any:
-    import torch
-
-    return torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
+    """A `torch.device`, as in PyTorch; without torch, its name."""
+    name = name_of(ordinal(device))
+    try:
+        import torch
+    except ImportError:
+        return name
+    return torch.device(name)

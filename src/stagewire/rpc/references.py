@@ -8,7 +8,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, TypeVar
 
-from stagewire._native import Packet
+from stagewire._native import Handle, Packet
 from stagewire.errors import ClosedError, PeerDiedError, StagewireError, ValueGoneError
 from stagewire.rpc.futures import Slot
 from stagewire.rpc.ledger import Ledger, LoanId, RefId, first_loan
@@ -90,9 +90,12 @@ class References:
 
     def lend(self, packet: Packet, holder: Peer) -> tuple[Loan, ...]:
         """Grant a loan of each RRef in `packet`."""
+        if not (rrefs := [handle for handle in packet.handles if isinstance(handle, Handle)]):
+            return ()
         packet.until_sent = unsent = _Unsent()
         loans = []
-        for rref in packet.handles:
+        rref: Any
+        for rref in rrefs:
             ref, owner, slot = rref._lend(self)
             loan, peer = (self._id, next(self._loans)), self.peer_of(owner)
             unsent.append((peer, ref, loan))

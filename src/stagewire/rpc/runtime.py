@@ -17,13 +17,15 @@ from stagewire.rpc.failures import clone
 from stagewire.rpc.ledger import first_loan
 from stagewire.rpc.notices import END_TRACE
 from stagewire.rpc.options import TensorPipeRpcBackendOptions, seconds
+from stagewire.rpc.placing import Placing
 from stagewire.rpc.references import Loan, References
 from stagewire.rpc.rref import RRef
 from stagewire.rpc.server import Server
 from stagewire.rpc.thread_state import reset_thread_state
 from stagewire.rpc.tracing import Traces
 from stagewire.transport.codec import unpack
-from stagewire.transport.group import Group, Member, Peer
+from stagewire.transport.gpu.maps import ordinal
+from stagewire.transport.group import GPU_NOTICE, Group, Member, Peer
 from stagewire.transport.joining import join
 from stagewire.transport.plan import Plan
 
@@ -41,7 +43,8 @@ class Runtime:
         )
         self.references = References(group)
         self.traces = Traces(group)
-        self.envelopes = Envelopes(self.references, self.traces, self._borrow)
+        self.placing = Placing(group, options.maps_by_ordinal())
+        self.envelopes = Envelopes(self.references, self.traces, self.placing, self._borrow)
         self.calls = Calls(self.envelopes, options.rpc_timeout)
         self.gatherer = Gatherer(group.me, self.envelopes)
         self._server = Server(group.me, self.references, self.traces, self.envelopes, self.is_open)
@@ -52,6 +55,15 @@ class Runtime:
             self.calls.settle_all,
         )
         join(group, plan, seconds(options.init_timeout), include_self=True)
+        devices = [ordinal(device) for device in options.devices]
+        try:
+            if self.is_open:
+                self.placing.check_own(devices)
+            else:
+                self.placing.agree(devices, seconds(options.init_timeout))
+        except BaseException as error:
+            group.close(f"it could not join: {error}")
+            raise
 
     def serve(self) -> None:
         self.group.serve(self._run)
@@ -83,7 +95,7 @@ class Runtime:
             counts = peer.link.counts()
             del counts["lending_received"]
             how = {"channel": peer.channel, "fallback_reason": peer.reason, "alive": peer.alive}
-            peers[peer.member.name] = how | counts
+            peers[peer.member.name] = how | counts | {"gpu_channels": self.placing.channels(peer)}
         return {
             "peers": peers,
             "pool": pool_use(),
@@ -104,7 +116,7 @@ class Runtime:
                 missing = self._leave(deadline) if self.is_open else self._finish(deadline)
                 reason = FINISHED
         finally:
-            self.group.close(reason)
+            self.group.close(reason, done=reason == FINISHED)
         if graceful and (running := self.group.endpoint.running_requests()):
             _log.warning(
                 "%s has shut down with %d of its handlers still running, since their callers timed "
@@ -181,17 +193,21 @@ class Runtime:
             return reset_thread_state()
         if group.closed:
             return None
-        if kind == STRAY:  # its RRefs are given back as they are dropped here
-            self.envelopes.take_loans(task.note)
+        if kind == STRAY:
+            self.envelopes.discard(task.note)
         if peer is None:
             return None
         if kind == NOTICE:
             notice = unpack(task)
             if notice[0] == END_TRACE:
                 self.traces.end(notice[1])
+            elif notice[0] == GPU_NOTICE:
+                group.on_gpu_notice(peer, notice)
             else:
                 self.references.on_notice(peer, notice)
         elif kind == LOST:
+            if group.gpus:
+                group.gpus.on_lost(peer)
             self.references.on_lost(peer)
             self.traces.on_lost(peer.member.id)
             self._server.on_lost(peer)

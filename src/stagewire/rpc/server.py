@@ -173,7 +173,7 @@ class Server:
                 self._refuse(task, error)
                 return
             try:
-                task.reply(self._seal(value, caller), False)
+                task.reply(self._seal(value, caller, None, task), False)
             except BaseException as unsendable:
                 annotate(unsendable, _UNSENDABLE + _UNMARKED * hasattr(value, "add_done_callback"))
                 self._refuse(task, unsendable)

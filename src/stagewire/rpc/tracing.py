@@ -144,12 +144,12 @@ class Traces:
                 trace.sent[message := (self._me, trace.clock)] = to, ends
         return trace.id, trace.oldest, trace.snapshot_weights, message
 
-    def on_receive(self, mark: Mark, tensors: list[Any]) -> None:
+    def on_receive(self, mark: Mark, tensors: list[Any], way_back: dict[int, int]) -> None:
         if mark.message is None or (trace := self._live.get(mark.context)) is None:
             return
         with trace.lock:
             trace.clock = max(trace.clock, mark.message[1])
-        _edges().graft(tensors, trace.id, mark.message)
+        _edges().graft(tensors, (trace.id, mark.message, way_back))
 
 
 @functools.cache

@@ -16,6 +16,8 @@ from stagewire.errors import JoinError
 from stagewire.transport.handshake import Connection
 
 SHARED, TCP = "shm", "tcp"
+IPC, NCCL, STAGING = "ipc", "nccl", "staging"  # for GPU arrays; see `gpu`
+_FAMILIES = frozenset({SHARED, TCP}), frozenset({IPC, NCCL, STAGING})
 _LARGEST_ARENA = 64 << 30
 
 
@@ -28,13 +30,15 @@ class Choice:
 
 
 def allowed_channels() -> frozenset[str]:
+    """Naming a channel of one family leaves the other family whole."""
     text = os.environ.get("STAGEWIRE_CHANNELS", "")
     names = frozenset(text.lower().replace(",", " ").split())
-    if unknown := names - {SHARED, TCP}:
+    if unknown := names.difference(*_FAMILIES):
         raise ValueError(
-            f"STAGEWIRE_CHANNELS names {min(unknown)!r}; the channels are {SHARED} and {TCP}"
+            f"STAGEWIRE_CHANNELS names {min(unknown)!r}; the channels are {SHARED} and {TCP}, "
+            f"and for GPUs {IPC}, {NCCL} and {STAGING}"
         )
-    return names or frozenset({SHARED, TCP})
+    return frozenset().union(*(names & family or family for family in _FAMILIES))
 
 
 def arena_bytes() -> int:

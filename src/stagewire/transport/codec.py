@@ -97,7 +97,7 @@ def pack(value: object, graded: list[Any] | None = None) -> Packet:
         if graded is not None:
             graded += pickler.graded
     if graded is not None:
-        graded += _requiring_grad(packet.arrays)
+        graded += _requiring_grad(packet.arrays + packet.handles)
     return packet
 
 
@@ -105,7 +105,7 @@ def unpack(parcel: Parcel, handles: Sequence[object] = (), graded: list[Any] | N
     """The parcel's value. `handles` stand in for the sender's `packet.handles`, in order."""
     data = parcel.take_pickle()
     # Before loading, which may turn a plain array into a rebuilt tensor that requires gradients.
-    plain = () if graded is None else _requiring_grad(parcel.arrays)
+    plain = () if graded is None else _requiring_grad([*parcel.arrays, *handles])
     if data is None:
         value, rebuilt = parcel.plain(handles), ()
     else:

@@ -5,15 +5,24 @@ import secrets
 import sys
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 from stagewire._native import Endpoint, Link, Parcel
+from stagewire.errors import ClosedError, PeerError
 from stagewire.transport.channels import Choice, link_to_self
 from stagewire.transport.workers import Workers
 
+if TYPE_CHECKING:
+    from stagewire.transport.gpu.shipping import Shipping
+
 DEFAULT_PEER_TIMEOUT = 60.0
 DEFAULT_JOIN_TIMEOUT = 1800.0
+GPU_NOTICE = "gpu"  # the first field of a notice for `Group.on_gpu_notice`
 _DEPARTED_KEPT = 8
+# How long a worker that leaves waits for its streams to produce the GPU arrays that it has sent.
+_FLUSH_WHEN_DONE, _FLUSH_AFTER_FAILURE = 30.0, 1.0
 
 
 @dataclass(frozen=True)
@@ -54,6 +63,10 @@ class Group:
         self.adding = threading.Lock()  # held while a link exists that `by_link` lacks
         self.on_close: list[Callable[[], None]] = []
         self.closed = False
+        self.gpu_channels: frozenset[str] = frozenset()  # those that may be chosen
+        self.gpu_linger = 60.0  # how long a lost peer's unread GPU arrays are kept
+        self.gpus: Shipping | None = None
+        self._starting_gpus = threading.Lock()
         self._departed: list[Peer] = []
         self._workers: Workers | None = None
         atexit.register(self._at_exit)
@@ -98,16 +111,43 @@ class Group:
         """By rank, with this worker if it has a link to itself, and with those that have failed."""
         return [peer for _, peer in sorted(self.by_rank.copy().items())]
 
+    def start_gpus(self) -> "Shipping":
+        """This starts no CUDA: a worker on the CPU can be sent what was on a GPU."""
+        if self.gpus is None:
+            from stagewire.transport.gpu.shipping import Shipping
+
+            with self._starting_gpus:
+                self.gpus = self.gpus or Shipping(self, self.gpu_linger)
+        return self.gpus
+
+    def on_gpu_notice(self, peer: Peer, notice: tuple[Any, ...]) -> None:
+        with suppress(PeerError, ClosedError):
+            self.start_gpus().lanes(peer).on_notice(*notice[1:])
+
     def serve(self, run: Callable[[Parcel], None]) -> None:
         self._workers = Workers(self.endpoint, run)
 
-    def close(self, reason: str = "") -> None:
-        """Tell the peers why, fail whatever is pending, and end the threads."""
+    def close(self, reason: str = "", done: bool = False) -> None:
+        """Tell the peers why, fail whatever is pending, and end the threads.
+
+        If its work is `done`, it waits longer for its last GPU arrays to leave.
+        """
         if self.closed or self.endpoint.inherited:
+            return
+        try:
+            if self.gpus:
+                self.gpus.flush(_FLUSH_WHEN_DONE if done else _FLUSH_AFTER_FAILURE)
+        finally:
+            self._close(reason)
+
+    def _close(self, reason: str) -> None:
+        if self.closed:
             return
         self.closed = True
         try:
             self.endpoint.disconnect(reason.encode(errors="backslashreplace").decode())
+            if self.gpus:
+                self.gpus.close()
             while self.on_close:
                 self.on_close.pop()()
         finally:
@@ -120,7 +160,7 @@ class Group:
                 finalizer.cancel()
 
     def _at_exit(self) -> None:
-        self.close("its process ended")
+        self.close("its process ended", done=True)
         if self._workers is not None and not self.endpoint.inherited:
             self._workers.cancel()
             self._workers.join(2)

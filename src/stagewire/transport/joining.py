@@ -68,7 +68,7 @@ def join(group: Group, plan: Plan, timeout: float, include_self: bool = False) -
     try:
         with _explained(group.me):
             # A bad setting is reported now, not after the wait for the peers.
-            allowed_channels()
+            group.gpu_channels = allowed_channels()
             arena_bytes()
             if include_self:
                 group.add_self()

@@ -18,9 +18,10 @@ _Recipe = tuple[Callable[..., Tensor], tuple[Any, ...]]
 
 def reduce_tensor(tensor: Tensor) -> Any:
     kind = type(tensor)
-    if not tensor.is_cpu and not tensor.is_meta:
+    if not (tensor.is_cpu or tensor.is_cuda or tensor.is_meta):
         raise ValueError(
-            f"cannot send a tensor on {tensor.device}: only CPU tensors travel; call .cpu() first"
+            f"cannot send a tensor on {tensor.device}: only CPU and CUDA tensors travel; call "
+            ".cpu() first"
         )
     if _pickles_itself(kind):
         return NotImplemented
@@ -82,7 +83,8 @@ def _reinterpret(bits: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _nested(parts: tuple[Tensor, ...], dtype: torch.dtype) -> Tensor:
-    return torch.nested.nested_tensor(list(parts), dtype=dtype)
+    device = parts[0].device if parts else None
+    return torch.nested.nested_tensor(list(parts), dtype=dtype, device=device)
 
 
 def _meta(shape: torch.Size, strides: tuple[int, ...], dtype: torch.dtype) -> Tensor:
@@ -101,7 +103,7 @@ def _reduce_sparse(tensor: Tensor) -> _Recipe:
 
 def _coo(indices: Tensor, values: Tensor, shape: torch.Size, coalesced: bool) -> Tensor:
     return torch.sparse_coo_tensor(
-        indices, values, shape, device="cpu", is_coalesced=coalesced, check_invariants=False
+        indices, values, shape, device=values.device, is_coalesced=coalesced, check_invariants=False
     )
 
 
@@ -110,7 +112,7 @@ def _compressed(
 ) -> Tensor:
     layout = getattr(torch, layout_name.removeprefix("torch."))
     return torch.sparse_compressed_tensor(
-        starts, indices, values, shape, layout=layout, device="cpu", check_invariants=False
+        starts, indices, values, shape, layout=layout, device=values.device, check_invariants=False
     )
 
 

@@ -14,6 +14,9 @@ from torch import Tensor
 from stagewire.errors import StagewireError
 from stagewire.rpc.tracing import MessageId
 
+# The context's id, the message, and the device map for the gradients.
+Origin = tuple[int, MessageId, dict[int, int]]
+
 # The engine runs only the nodes that lead to a wanted leaf. Every Graft leads to this one.
 with torch.inference_mode(False):
     ANCHOR = torch.empty(0, device="cpu", requires_grad=True)
@@ -23,19 +26,22 @@ with torch.inference_mode(False):
 class Tap(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor) -> Tensor:
+        ctx.device = tensor.device
         return ONE.detach()
 
     @staticmethod
     def backward(ctx: Any, *unused: Tensor) -> Any:
-        return ctx.receive()
+        gradient = ctx.receive()
+        if gradient is None or gradient.device == ctx.device:
+            return gradient
+        # Tensors from several devices arrived on one, so their gradients came back to one.
+        return gradient.to(ctx.device)
 
 
 class Graft(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, anchor: Tensor, context: int, message: MessageId, *tensors: Tensor
-    ) -> Any:
-        ctx.context, ctx.message, ctx.send = context, message, None
+    def forward(ctx: Any, anchor: Tensor, origin: Origin, *tensors: Tensor) -> Any:
+        (ctx.context, ctx.message, ctx.way_back), ctx.send = origin, None
         ctx.set_materialize_grads(False)
         ctx.mark_dirty(*tensors)
         return tensors
@@ -48,7 +54,7 @@ class Graft(torch.autograd.Function):
                 "stagewire.rpc.autograd.backward(context_id, [loss]), or detach() it"
             )
         ctx.send(gradients)
-        return (None,) * (3 + len(gradients))
+        return (None,) * (2 + len(gradients))
 
 
 # Function.apply's Python half is for functorch, and doubles the cost of a call.
@@ -61,12 +67,12 @@ def tap(tensors: list[Tensor]) -> list[Tensor]:
     return list(map(_tap, tensors)) if torch.is_grad_enabled() else []
 
 
-def graft(tensors: list[Tensor], context: int, message: MessageId) -> None:
+def graft(tensors: list[Tensor], origin: Origin) -> None:
     """Make the leaves that have just arrived into results of their message, in place."""
     if torch.is_grad_enabled():
         for tensor in tensors:
             tensor.requires_grad = False
-        _graft(ANCHOR, context, message, *tensors)
+        _graft(ANCHOR, origin, *tensors)
     elif not torch.is_inference_mode_enabled():
         with torch.enable_grad():
-            graft(tensors, context, message)
+            graft(tensors, origin)

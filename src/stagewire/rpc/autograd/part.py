@@ -20,6 +20,7 @@ from stagewire.errors import CallTimeoutError, PeerDiedError, StagewireError
 from stagewire.rpc.autograd.ddp import average, replicas_among
 from stagewire.rpc.autograd.edges import ANCHOR, ONE, Graft
 from stagewire.rpc.collectives import tag_for
+from stagewire.rpc.placing import Manifest
 from stagewire.rpc.tracing import MessageId, Trace
 from stagewire.transport.codec import pack, unpack
 from stagewire.transport.group import Peer
@@ -138,17 +139,20 @@ class Part:
         roots = (*self._roots, *self._taps.values())
         seeds = (*map(torch.ones_like, self._roots), *[ONE] * len(self._taps))
         wanted = () if fill_grad else (*self._leaves, ANCHOR)
-        found = torch.autograd.graph._engine_run_backward(
-            roots, seeds, retain_graph, False, wanted, True, fill_grad
-        )
+        # The order of the Taps holds only if this thread runs the nodes of GPUs too.
+        with torch.autograd.set_multithreading_enabled(False):
+            found = torch.autograd.graph._engine_run_backward(
+                roots, seeds, retain_graph, False, wanted, True, fill_grad
+            )
         return [leaf.grad for leaf in self._leaves] if fill_grad else found[:-1]
 
     def _send(self, message: MessageId, gradients: tuple[Tensor | None, ...] | None) -> None:
         """None tells the peer that the pass has failed."""
+        peer, packet = sender_of(self._runtime, message[0]), pack(gradients)
+        if way_back := self._unsent[message].way_back:
+            packet.set_note(self._runtime.placing.reply(packet, peer, way_back))
         del self._unsent[message]
-        peer = sender_of(self._runtime, message[0])
-        tag = tag_for(self._id, message)
-        peer.link.put(tag, pack(gradients), self._runtime.calls.default_timeout)
+        peer.link.put(tag_for(self._id, message), packet, self._runtime.calls.default_timeout)
 
     def _receive(self, message: MessageId, index: int) -> Tensor | None:
         if message not in self._received:
@@ -162,7 +166,12 @@ class Part:
     def _await(self, message: MessageId) -> Any:
         link, limit = self._senders.pop(message).inbox, self._runtime.calls.default_timeout
         try:
-            return unpack(link.get(tag_for(self._id, message), limit))
+            parcel, arrays = link.get(tag_for(self._id, message), limit), {}
+            if note := parcel.note:
+                arrays = self._runtime.placing.receive(parcel, Manifest(*note), limit)
+                if arrays:
+                    self._runtime.references.opened(note[0])
+            return unpack(parcel, [arrays[place] for place in range(len(arrays))])
         except CallTimeoutError as error:
             raise CallTimeoutError(
                 f"the backward pass got no gradient within {limit:g} s ({error}); raise rpc_timeout"

@@ -87,7 +87,7 @@ class DistributedOptimizer(Optimizer):
         norms = list(itertools.chain(*self._everywhere("norms", context_id, norm_type)))
         if not norms:
             return torch.tensor(0.0)
-        total: Tensor = torch.linalg.vector_norm(torch.cat(norms), norm_type)
+        total: Tensor = torch.linalg.vector_norm(torch.cat([n.cpu() for n in norms]), norm_type)
         if error_if_nonfinite and not total.isfinite():
             raise StagewireError(f"the gradients' norm is {total.item()}, so it cannot be clipped")
         factor = max_norm / (total.item() + 1e-6)

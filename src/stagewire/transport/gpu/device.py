@@ -1,0 +1,156 @@
+"""One GPU: its context, and copies on its streams.
+
+It uses the primary context, as torch and CuPy do. Nothing here waits for more than one stream.
+"""
+
+import ctypes
+import functools
+import logging
+import os
+import threading
+from array import array
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from importlib import resources
+
+from stagewire.errors import DeviceError
+from stagewire.transport.gpu import driver
+from stagewire.transport.gpu.driver import made_by
+from stagewire.transport.gpu.waiting import soon
+
+_log = logging.getLogger("stagewire")
+
+Copy = tuple[int, int, int]  # to, from, bytes
+
+# A launch costs as much as two plain copies. gather.ptx has room for this many in its argument.
+_FEWEST_GATHERED, _MOST_GATHERED = 3, 160
+_LARGEST_GATHERED = 256 << 10
+_STRIPES, _THREADS = 4, 256
+PROBE_PATIENCE = 60.0
+
+
+class Device:
+    """`with device:` makes its context the thread's. Methods that take a stream need that."""
+
+    def __init__(self, ordinal: int) -> None:
+        self.ordinal = ordinal
+        self.cu = cu = driver.load()
+        if ordinal >= (count := driver.count_devices()):
+            raise DeviceError(f"there is no cuda:{ordinal}; {count} GPUs are visible")
+        self._context = made_by(cu.cuDevicePrimaryCtxRetain, made_by(cu.cuDeviceGet, ordinal))
+        self._popped = ctypes.byref(ctypes.c_void_p())
+        self._gather = 0
+        try:
+            with self:
+                self._load_gather()
+        except DeviceError as error:
+            self._gather = 0
+            _log.warning("cuda:%d will copy small arrays one at a time: %s", ordinal, error)
+
+    def __enter__(self) -> None:
+        self.cu.cuCtxPushCurrent(self._context)
+
+    def __exit__(self, *exception: object) -> None:
+        self.cu.cuCtxPopCurrent(self._popped)
+
+    def copy(self, copies: Sequence[Copy], stream: int) -> None:
+        """Between any of: this device's memory, a peer's that is mapped, and pinned memory."""
+        if self._gather and len(copies) >= _FEWEST_GATHERED:
+            small = [copy for copy in copies if copy[2] <= _LARGEST_GATHERED]
+            copies = [copy for copy in copies if copy[2] > _LARGEST_GATHERED]
+            for start in range(0, len(small), _MOST_GATHERED):
+                self._launch(small[start : start + _MOST_GATHERED], stream)
+        for to, source, size in copies:
+            self.cu.cuMemcpyAsync(to, source, size, stream)
+
+    def _launch(self, copies: Sequence[Copy], stream: int) -> None:
+        table = array("Q", [number for copy in copies for number in copy])
+        table.frombytes(bytes(24 * (_MOST_GATHERED - len(copies))))
+        arguments = ctypes.byref(ctypes.c_void_p(table.buffer_info()[0]))
+        shape = len(copies), _STRIPES, 1, _THREADS, 1, 1
+        self.cu.cuLaunchKernel(self._gather, *shape, 0, stream, arguments, None)
+
+    def _load_gather(self) -> None:
+        code = resources.files(__package__).joinpath("gather.ptx").read_bytes()
+        module = made_by(self.cu.cuModuleLoadData, code)
+        self._gather = made_by(self.cu.cuModuleGetFunction, module, b"gather")
+        # With a bulk and a rest, unaligned, and long enough for each thread to loop.
+        spans, size = [(0, 37), (49, 2000), (4096, 40_001)], 48 << 10
+        with self.trial(2 * size) as (memory, stream):
+            pattern, expected = os.urandom(size), bytearray(size)
+            ctypes.memmove(memory, pattern + expected, 2 * size)
+            self.copy([(memory + size + at, memory + at, n) for at, n in spans], stream)
+            self.finish(stream)
+            for at, n in spans:
+                expected[at : at + n] = pattern[at : at + n]
+            if ctypes.string_at(memory + size, size) != expected:
+                raise DeviceError("a trial of its copying kernel gave wrong bytes")
+
+    def new_event(self) -> int:
+        return made_by(self.cu.cuEventCreate, driver.CU_EVENT_DISABLE_TIMING)
+
+    def new_stream(self) -> int:
+        return made_by(self.cu.cuStreamCreate, driver.CU_STREAM_NON_BLOCKING)
+
+    def make_wait(self, stream: int, other: int) -> None:
+        """Order what `stream` is given from now on after what `other` has been given."""
+        event = self.new_event()
+        try:
+            self.cu.cuEventRecord(event, other)
+            self.cu.cuStreamWaitEvent(stream, event, 0)
+        finally:
+            self.cu.cuEventDestroy(event)
+
+    def has_passed(self, event: int) -> bool:
+        with self:
+            return self.cu.cuEventQuery(event)
+
+    def finish(self, stream: int) -> None:
+        if not soon(lambda: self.cu.cuStreamQuery(stream), PROBE_PATIENCE):
+            raise DeviceError(f"a trial copy did not end within {PROBE_PATIENCE:g} s")
+
+    def allocate(self, size: int) -> int:
+        with self:
+            return made_by(self.cu.cuMemAlloc, size)
+
+    def free(self, address: int) -> None:
+        """This and `free_pinned` may wait for the whole device."""
+        with self:
+            self.cu.cuMemFree(address)
+
+    def allocate_pinned(self, size: int) -> int:
+        flags = driver.CU_MEMHOSTALLOC_PORTABLE | driver.CU_MEMHOSTALLOC_DEVICEMAP
+        with self:
+            return made_by(self.cu.cuMemHostAlloc, size, flags)
+
+    def free_pinned(self, address: int) -> None:
+        with self:
+            self.cu.cuMemFreeHost(address)
+
+    @contextmanager
+    def trial(self, size: int) -> Iterator[tuple[int, int]]:
+        """Pinned memory and a stream. Both are kept for the next trial, as freeing might wait."""
+        spare = _spare_trials.setdefault((self.ordinal, size), [])
+        try:
+            means = spare.pop()
+        except IndexError:
+            with self:
+                means = self.allocate_pinned(size), self.new_stream()
+        yield means
+        spare.append(means)  # not after a failure: the stream may still be at work
+
+
+_spare_trials: dict[tuple[int, int], list[tuple[int, int]]] = {}
+_make = functools.cache(Device)
+_making = threading.Lock()
+
+
+def device_at(ordinal: int) -> Device:
+    with _making:
+        return _make(ordinal)
+
+
+def spare_graph_captures() -> None:
+    """Keep this thread's calls from spoiling a CUDA graph that another thread is capturing."""
+    mode = ctypes.c_int(driver.CU_STREAM_CAPTURE_MODE_RELAXED)
+    driver.load().cuThreadExchangeStreamCaptureMode(ctypes.byref(mode))

@@ -1,0 +1,217 @@
+"""The channel between GPUs of one host: CUDA IPC.
+
+The receiver owns the buffers, so what has been sent outlives its sender. The sender maps each once
+and chooses the slots. No thread is woken: the streams themselves count on a shared `Board`.
+
+    sender's stream      copy into the slot | filled = turn
+    receiver's stream                                       | copy out | emptied = turn
+
+The arrays' own memory is never shared, so it may come from any allocator.
+"""
+
+import ctypes
+import os
+import threading
+from collections.abc import Sequence
+from contextlib import closing
+from typing import Any
+
+from stagewire.errors import ClosedError, PeerDiedError
+from stagewire.transport.gpu import driver
+from stagewire.transport.gpu.board import (
+    EMPTIED,
+    FILLED,
+    UNMAPPED,
+    Board,
+    Invitation,
+    offer,
+    reached,
+)
+from stagewire.transport.gpu.device import device_at
+from stagewire.transport.gpu.driver import IpcHandle, made_by
+from stagewire.transport.gpu.lane import POOL_LIMIT, Inlet, Outlet, Piece, packing, unpacking
+from stagewire.transport.gpu.pool import MOST_SLOTS, Pool, Segment
+from stagewire.transport.gpu.waiting import in_background, patience_to_close, soon, wait_for
+
+# The segment's id, the slot's offset in it, the slot's number, and which use of that number it is.
+Ticket = tuple[int, int, int, int]
+
+_TOKEN = os.urandom(16)
+
+
+def _this_process() -> tuple[bytes, int]:
+    """Process ids alone repeat between containers, and the token alone between forks."""
+    return _TOKEN, os.getpid()
+
+
+class IpcOutlet(Outlet):
+    _board: Board | None = None
+
+    def open(self) -> None:
+        self._device = device_at(self.key[0])
+        self._pool = Pool(self._map, lambda old: in_background(self._retire, old), POOL_LIMIT)
+        self._turns = [0] * MOST_SLOTS
+        self._mapped: set[int] = set()
+        with closing(Invitation()) as invitation:
+            # The driver refuses a process its own handles.
+            self._local = self.ask("open", invitation.address, invitation.token) == _this_process()
+            self._board = invitation.collect(self._device)
+
+    def send(self, pieces: Sequence[Piece], size: int, stream: int, timeout: float) -> Any:
+        if (slot := self._pool.take(size)) is None:
+            return None
+        assert self._board
+        number, words = slot.number, self._board.words
+        turn = (self._turns[number] + 1) & 0xFFFFFFFF
+        # After an error the slot stays taken, since some of the copies may be under way.
+        with self._device:
+            self._device.copy(packing(pieces, slot.address), stream)
+            self._board.write(FILLED + number, turn, stream)
+        self._turns[number] = turn
+        self._pool.give_back(
+            slot, lambda: words[EMPTIED + number] == turn == words[FILLED + number]
+        )
+        return slot.segment.id, slot.offset, number, turn
+
+    def flushed(self) -> bool:
+        return not self._board or self._board.words[FILLED:EMPTIED].tolist() == self._turns
+
+    def trim(self, before: float) -> None:
+        self._pool.trim(before)
+
+    def close(self) -> None:
+        if not self._board:
+            return
+        self._pool.close()
+        if soon(self.flushed, patience_to_close()):
+            for address in list(self._mapped):
+                self._unmap(address)
+            self._board.words[UNMAPPED] = 1
+            self._board.close()
+
+    def _map(self, id: int, size: int) -> int:
+        address: int
+        address, handle = self.ask("allocate", id, size)
+        if self._local:
+            return address
+        try:
+            with self._device:
+                address = made_by(
+                    self._device.cu.cuIpcOpenMemHandle,
+                    IpcHandle.from_buffer_copy(handle),
+                    driver.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS,
+                )
+        except BaseException:
+            self.tell("free", id)
+            raise
+        self._mapped.add(address)
+        return address
+
+    def _unmap(self, address: int) -> None:
+        try:
+            self._mapped.remove(address)
+        except KeyError:
+            return
+        with self._device:
+            self._device.cu.cuIpcCloseMemHandle(address)
+
+    def _retire(self, segment: Segment) -> None:
+        self._unmap(segment.address)
+        self.tell("free", segment.id)
+
+
+class IpcInlet(Inlet):
+    _board: Board | None = None
+
+    def on_open(self, *invitation: Any) -> object:
+        self._device = device_at(self.key[1])
+        self._segments: dict[int, tuple[int, int]] = {}  # the address and the size, by id
+        # By slot, the last turn that was redeemed. Each is filled, or has a stream waiting for it.
+        self._redeemed: dict[int, int] = {}
+        self._lock = threading.Lock()  # for `_redeemed` and `_closed`
+        self._closed = False
+        self._board = offer(self._device, *invitation)
+        return _this_process()
+
+    def on_allocate(self, id: int, size: int) -> tuple[int, bytes]:
+        address, handle = self._device.allocate(size), IpcHandle()
+        self._segments[id] = address, size
+        with self._device:
+            self._device.cu.cuIpcGetMemHandle(ctypes.byref(handle), address)
+        return address, bytes(handle)
+
+    def on_free(self, id: int) -> None:
+        if segment := self._segments.pop(id, None):
+            in_background(self._device.free, segment[0])
+
+    def receive(
+        self, ticket: Ticket, pieces: Sequence[Piece], size: int, stream: int, timeout: float | None
+    ) -> None:
+        id, offset, number, turn = ticket
+        assert self._board
+        words = self._board.words
+
+        def filled() -> bool:
+            return words[FILLED + number] == turn
+
+        try:
+            if timeout is not None and not filled():
+                wait_for(filled, self.link, f"{self.peer.member}'s stream to send", timeout)
+            with self._lock:
+                if self._closed:
+                    raise self.link.failure() or ClosedError("the lane is closed")
+                # `abandon` comes after the failure, so it sees every wait that is begun here.
+                if (waits := not filled()) and (failure := self.link.failure()):
+                    raise failure
+                address, room = self._segments[id]
+                assert offset + size <= room
+                self._redeemed[number] = turn
+        except BaseException:
+            self.on_discard(ticket)
+            raise
+        with self._device:
+            try:
+                if waits:
+                    self._board.wait(FILLED + number, turn, stream)
+                self._device.copy(unpacking(pieces, address + offset), stream)
+            finally:
+                self._board.write(EMPTIED + number, turn, stream)
+
+    def on_discard(self, ticket: Ticket) -> None:
+        assert self._board
+        self._board.words[EMPTIED + ticket[2]] = ticket[3]
+
+    def prove(self, stream: int) -> None:
+        assert self._board
+        with self._device:
+            for number, turn in self._redeemed.items():
+                self._board.wait(FILLED + number, turn, stream)
+
+    def abandon(self) -> None:
+        if not self._board:
+            return
+        words = self._board.words
+        with self._lock:
+            for number, turn in self._redeemed.items():
+                if not reached(words[FILLED + number], turn):
+                    self.spoiled = True
+                    # Past its turn, so that the sender cannot take this for its own stream's word.
+                    words[FILLED + number] = (turn + 1) & 0xFFFFFFFF
+
+    def close(self) -> None:
+        if not self._board:
+            return
+        words = self._board.words
+        with self._lock:
+            self._closed = True
+
+        def unused() -> bool:
+            let_go = words[UNMAPPED] or isinstance(self.link.failure(), PeerDiedError)
+            copied = all(reached(words[EMPTIED + n], turn) for n, turn in self._redeemed.items())
+            return copied and bool(let_go or not self._segments)
+
+        # The driver forbids freeing what another process has mapped.
+        if soon(unused, patience_to_close()):
+            while self._segments:
+                self._device.free(self._segments.popitem()[1][0])
+            self._board.close()

@@ -1,0 +1,191 @@
+"""Takes the GPU arrays of a packet to their lanes, and makes those of a parcel again."""
+
+import math
+import threading
+import time
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from stagewire._native import Handle, Packet, Parcel
+from stagewire.errors import ClosedError, PeerDiedError
+from stagewire.transport.gpu.lane import Outlet, Piece
+from stagewire.transport.gpu.lanes import Lanes
+from stagewire.transport.gpu.libraries import Layout, Library, library_of, named
+from stagewire.transport.gpu.maps import CPU
+from stagewire.transport.group import Group, Peer
+
+# The arrays of one library on one device: the library's name, the sender's device, the receiver's,
+# the channel and its ticket (None if there are no bytes), their places among the packet's handles,
+# and their layouts.
+Shipment = tuple[str, int, int, str | None, Any, tuple[int, ...], tuple[Layout, ...]]
+
+_ALIGNMENT = 16
+_LONGEST_TEARDOWN = 2.0
+
+
+class _Unsent(list[Any]):
+    """A packet's tickets, ahead of whatever else it keeps. They are void if it is never sent."""
+
+    def __del__(self) -> None:
+        for item in self:
+            if type(item) is tuple:
+                item[0].tell("discard", item[1])
+
+    def clear(self) -> None:
+        for item in self:
+            if type(item) is not tuple:
+                item.clear()
+        super().clear()
+
+
+def _lay_out(library: Library, arrays: Iterable[Any]) -> tuple[list[Piece], int]:
+    pieces, end = [], 0
+    for array in arrays:
+        if size := array.nbytes:
+            offset = -(-end // _ALIGNMENT) * _ALIGNMENT
+            pieces.append((library.address_of(array), offset, size))
+            end = offset + size
+    return pieces, end
+
+
+class Shipping:
+    """A group's lanes."""
+
+    def __init__(self, group: Group, linger: float) -> None:
+        self._group, self._linger = group, linger
+        self._lanes: dict[int, Lanes] = {}  # by the peer's id
+        self._lock = threading.Lock()
+        self._closed = False
+        self.has_lost = False  # a peer, so that `check` may raise
+
+    def lanes(self, peer: Peer) -> Lanes:
+        id, group = peer.member.id, self._group
+        if lanes := self._lanes.get(id):
+            return lanes
+        with self._lock:
+            if failure := peer.link.failure():
+                raise failure
+            if self._closed:
+                raise ClosedError("this worker has shut down")
+            if id not in self._lanes:
+                self._lanes[id] = Lanes(
+                    peer, group.me.id, group.gpu_channels, lambda: self._lanes.pop(id, None)
+                )
+            return self._lanes[id]
+
+    def channels(self, peer: Peer) -> dict[tuple[int, int], tuple[str, str]]:
+        """By the two devices of each lane to `peer`: its channel, and why no faster one."""
+        lanes = self._lanes.get(peer.member.id)
+        chosen = lanes.chosen.copy() if lanes else {}
+        return {devices: (outlet.key[2], why) for devices, (outlet, why) in chosen.items()}
+
+    def send(
+        self, packet: Packet, peer: Peer, target_of: Callable[[int], int], timeout: float = math.inf
+    ) -> tuple[Shipment, ...]:
+        """Capture the arrays, each in the order of its device's current stream."""
+        groups: dict[tuple[Library, int], dict[int, Any]] = {}
+        for place, array in enumerate(packet.handles):
+            if not isinstance(array, Handle):
+                library = library_of(type(array))
+                groups.setdefault((library, library.device_of(array)), {})[place] = array
+        targets = [target_of(source) for _, source in groups]  # which may refuse
+        if not groups:
+            return ()
+        unsent, shipments = _Unsent(), []
+        if packet.until_sent:
+            unsent.append(packet.until_sent)
+        packet.until_sent = unsent
+        for ((library, source), arrays), target in zip(groups.items(), targets, strict=True):
+            dense, layouts = zip(*map(library.dense, arrays.values()), strict=True)
+            pieces, size = _lay_out(library, dense)
+            outlet: Outlet | None = None
+            ticket = None
+            if size:
+                stream = library.current_stream(source)
+                handle = library.handle_of(stream)
+                outlet, ticket = self.lanes(peer).send(
+                    source, target, pieces, size, handle, timeout
+                )
+                unsent.append((outlet, ticket))
+                library.keep_for(arrays.values(), stream)
+                packet.bytes_beside += size
+            channel = outlet.key[2] if outlet else None
+            shipments.append(
+                (library.name, source, target, channel, ticket, tuple(arrays), layouts)
+            )
+        return tuple(shipments)
+
+    def receive(
+        self, sender: int, shipments: Sequence[Shipment], timeout: float | None
+    ) -> dict[int, Any]:
+        """The arrays by place, valid on the current streams. `timeout` is as `Inlet.receive`'s."""
+        arrived: dict[int, Any] = {}
+        left = list(shipments)
+        try:
+            while left:
+                name, source, target, channel, ticket, places, layouts = left[0]
+                library = named(name)
+                arrays = [library.empty(layout, target) for layout in layouts]
+                arrived.update(zip(places, arrays, strict=True))
+                if channel is None:
+                    del left[0]
+                    continue
+                lanes = self._lanes.get(sender)
+                if not lanes or not (inlet := lanes.inlets.get((source, target, channel))):
+                    raise PeerDiedError("GPU arrays were dropped, as their sender had long gone")
+                stream = 0 if target == CPU else library.handle_of(library.current_stream(target))
+                pieces, size = _lay_out(library, arrays)
+                del left[0]
+                inlet.receive(ticket, pieces, size, stream, timeout)
+        finally:
+            self.discard(sender, left)
+        return arrived
+
+    def discard(self, sender: int, shipments: Iterable[Shipment]) -> None:
+        for _, source, target, channel, ticket, _, _ in shipments:
+            lanes = self._lanes.get(sender)
+            if lanes and channel and (inlet := lanes.inlets.get((source, target, channel))):
+                inlet.on_discard(ticket)
+
+    def on_lost(self, peer: Peer) -> None:
+        with self._lock:
+            lanes = self._lanes.get(peer.member.id)
+        if lanes:
+            self.has_lost = True
+            lanes.on_lost(self._linger)
+
+    def check(self) -> None:
+        """Raise if a stream was let go on with an array that its lost sender never filled."""
+        for lanes in self._lanes.copy().values():
+            if any(inlet.spoiled for inlet in lanes.inlets.copy().values()):
+                failure = lanes.peer.link.failure()
+                assert failure
+                raise type(failure)(f"{failure}; arrays that were received from it are incomplete")
+
+    def flush(self, patience: float) -> None:
+        """Wait until nothing that has been sent still depends on this process."""
+        deadline = time.monotonic() + patience
+        with self._lock:
+            self._closed = True
+        for lanes in self._lanes.copy().values():
+            lanes.flush(deadline)
+        _join([lanes.stop_sending() for lanes in self._lanes.copy().values()])
+
+    def close(self) -> None:
+        _join([lanes.close() for lanes in self._lanes.copy().values()])
+
+
+def move_from_cpu(parcel: Parcel, device: int) -> list[Any]:
+    """Put the parcel's torch tensors on a GPU, before its value is loaded. Returns them."""
+    arrays, moved = parcel.arrays, []
+    for place, array in enumerate(arrays):
+        if type(array).__module__ == "torch":
+            arrays[place] = named("torch").moved(array, device)
+            moved.append(arrays[place])
+    return moved
+
+
+def _join(threads: list[threading.Thread | None]) -> None:
+    deadline = time.monotonic() + _LONGEST_TEARDOWN
+    for thread in filter(None, threads):
+        thread.join(max(deadline - time.monotonic(), 0))

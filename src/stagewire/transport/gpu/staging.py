@@ -1,0 +1,211 @@
+"""The channel that always works: through pinned host memory, and the link itself.
+
+A shipment goes in chunks. The sender only queues the copies, and the courier sends each chunk as
+its copy ends, so both cards' copies overlap with the socket:
+
+    sender's stream      | 1 | 2 | 3 |
+    link                     |  1  |  2  |  3  |
+    receiver's stream              | 1 | | 2 | | 3 |
+
+A small shipment that is ready at once travels as its own ticket.
+"""
+
+import ctypes
+import math
+import time
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from stagewire._native import Link
+from stagewire.errors import CallTimeoutError, DeviceError
+from stagewire.transport.codec import pack, unpack
+from stagewire.transport.gpu.courier import Errand
+from stagewire.transport.gpu.device import Device, device_at
+from stagewire.transport.gpu.lane import Inlet, Outlet, Piece, new_tag, packing, unpacking
+from stagewire.transport.gpu.maps import CPU
+from stagewire.transport.gpu.pool import GRAIN, Pool, Slot
+from stagewire.transport.gpu.waiting import in_background, patience_to_close, soon, wait_for
+
+_CHUNK = GRAIN
+_LARGEST_IN_TICKET = 64 << 10  # a note's longest string
+_PINNED_LIMIT = 256 << 20  # at each end; past it, the host waits for its stream or for the link
+
+
+def chunks_of(pieces: Sequence[Piece], size: int) -> Iterator[tuple[list[Piece], int]]:
+    """Each chunk's pieces, with offsets from its own start, and its size."""
+    first = 0
+    for start in range(0, size, _CHUNK):
+        end, parts = min(start + _CHUNK, size), []
+        while first < len(pieces) and pieces[first][1] < end:
+            address, offset, length = pieces[first]
+            low, high = max(offset, start), min(offset + length, end)
+            parts.append((address + low - offset, low - start, high - low))
+            if offset + length > end:
+                break
+            first += 1
+        yield parts, end - start
+
+
+class _Pinned:
+    """A pool of pinned slots, each with an event for the last copy that involved it."""
+
+    def __init__(self, device: Device, link: Link) -> None:
+        self._device, self._link = device, link
+        self._events: dict[int, int] = {}
+        self.pool = Pool(
+            lambda id, size: device.allocate_pinned(size),
+            lambda segment: in_background(device.free_pinned, segment.address),
+            _PINNED_LIMIT,
+        )
+
+    def take(self, size: int, timeout: float) -> Slot:
+        found: list[Slot] = []
+
+        def attempt() -> bool:
+            if not found and (slot := self.pool.take(size)):
+                found.append(slot)
+            if not found and not self.pool.size:
+                raise self._link.failure() or DeviceError("there is no pinned memory to be had")
+            return bool(found)
+
+        if not attempt():
+            wait_for(attempt, self._link, "earlier GPU arrays to be copied or sent", timeout)
+        return found[0]
+
+    def copy(self, slot: Slot, copies: Sequence[Piece], stream: int) -> Callable[[], bool]:
+        """Returns whether they have ended."""
+        device = self._device
+        with device:
+            if not (event := self._events.get(slot.number)):
+                event = self._events[slot.number] = device.new_event()
+            device.copy(copies, stream)
+            device.cu.cuEventRecord(event, stream)
+        return partial(device.has_passed, event)
+
+    def close(self) -> None:
+        segments = self.pool.close()
+        slots = [slot for segment in segments for slot in segment.slots]
+        if soon(lambda: all(map(Slot.free, slots)), patience_to_close()):
+            for segment in segments:
+                self._device.free_pinned(segment.address)
+            with self._device:
+                while self._events:
+                    self._device.cu.cuEventDestroy(self._events.popitem()[1])
+
+
+class StagingOutlet(Outlet):
+    _pinned: _Pinned | None = None
+
+    def open(self) -> None:
+        self._unsent: set[Slot] = set()
+        self._pinned = _Pinned(device_at(self.key[0]), self.link)
+        self.ask("open")
+
+    def send(self, pieces: Sequence[Piece], size: int, stream: int, timeout: float) -> Any:
+        assert self._pinned
+        pinned, tag, count = self._pinned, new_tag(), 0
+        try:
+            for parts, length in chunks_of(pieces, size):
+                slot = pinned.take(length, timeout)
+                copied = pinned.copy(slot, packing(parts, slot.address), stream)
+                if size <= _LARGEST_IN_TICKET and soon(copied):
+                    ticket = ctypes.string_at(slot.address, size)
+                    pinned.pool.give_back(slot)
+                    return ticket
+                self._unsent.add(slot)
+                self.courier.run((self.key, stream), self._forward(tag, slot, length, copied))
+                count += 1
+        except BaseException:
+            self.tell("discard", (tag, count))
+            raise
+        return tag, count
+
+    def _forward(self, tag: int, slot: Slot, size: int, copied: Callable[[], bool]) -> Errand:
+        assert self._pinned
+        try:
+            try:
+                while not copied():
+                    yield
+                chunk: object = np.frombuffer(
+                    (ctypes.c_char * size).from_address(slot.address), "B"
+                )
+            except DeviceError as error:
+                chunk = str(error)
+            self.link.put(tag, pack(chunk), math.inf)
+        finally:
+            self._pinned.pool.give_back(slot, copied)
+            self._unsent.discard(slot)
+
+    def flushed(self) -> bool:
+        return not self._pinned or not self._unsent
+
+    def trim(self, before: float) -> None:
+        if self._pinned:
+            self._pinned.pool.trim(before)
+
+    def close(self) -> None:
+        if self._pinned:
+            self._pinned.close()
+
+
+class StagingInlet(Inlet):
+    _pinned: _Pinned | None = None  # none for the CPU
+
+    def on_open(self, *arguments: Any) -> None:
+        if self.key[1] != CPU:
+            self._pinned = _Pinned(device_at(self.key[1]), self.link)
+
+    def receive(
+        self, ticket: Any, pieces: Sequence[Piece], size: int, stream: int, timeout: float | None
+    ) -> None:
+        deadline = math.inf if timeout is None else time.monotonic() + timeout
+        if type(ticket) is bytes:
+            return self._fill(pieces, np.frombuffer(ticket, "B"), size, stream, deadline)
+        tag, left = ticket
+        try:
+            for parts, length in chunks_of(pieces, size):
+                chunk = unpack(self.peer.inbox.get(tag, deadline - time.monotonic()))
+                left -= 1
+                if isinstance(chunk, str):
+                    raise DeviceError(f"at {self.peer.member}, {chunk}")
+                self._fill(parts, chunk, length, stream, deadline)
+        finally:
+            self.on_discard((tag, left))
+        return None
+
+    def _fill(
+        self, pieces: Sequence[Piece], chunk: Any, size: int, stream: int, deadline: float
+    ) -> None:
+        assert chunk.nbytes == size
+        source = chunk.ctypes.data
+        if not (pinned := self._pinned):
+            for copy in unpacking(pieces, source):
+                ctypes.memmove(*copy)
+            return
+        # From pageable memory, the driver would make the host wait for the stream.
+        slot = pinned.take(size, deadline - time.monotonic())
+        ctypes.memmove(slot.address, source, size)
+        pinned.pool.give_back(slot, pinned.copy(slot, unpacking(pieces, slot.address), stream))
+
+    def on_discard(self, ticket: Any) -> None:
+        if type(ticket) is not bytes and ticket[1]:
+            self.courier.run(ticket, self._drain(*ticket))
+
+    def _drain(self, tag: int, count: int) -> Errand:
+        while count:
+            try:
+                self.peer.inbox.get(tag, 0)
+                count -= 1
+            except CallTimeoutError:
+                yield
+
+    def trim(self, before: float) -> None:
+        if self._pinned:
+            self._pinned.pool.trim(before)
+
+    def close(self) -> None:
+        if self._pinned:
+            self._pinned.close()

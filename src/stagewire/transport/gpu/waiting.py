@@ -1,0 +1,64 @@
+"""Waiting for what announces nothing: an event, a word in shared memory, a slot."""
+
+import ctypes
+import math
+import threading
+import time
+from collections.abc import Callable
+
+from stagewire._native import Link, begin_blocking, end_blocking
+from stagewire.errors import CallTimeoutError
+
+# Unlike os.sched_yield before Python 3.12, this lets go of the GIL.
+_yield = ctypes.CDLL(None).sched_yield
+_SPIN = 1e-3  # a card takes some 0.2 ms to turn from one process to another
+_LONGEST_PAUSE = 1e-3
+
+
+def pause_after(waited: float) -> float:
+    """Spins at first. Later it returns a time to sleep, which adds a tenth at most to the wait."""
+    if waited < _SPIN:
+        _yield()
+        return 0
+    return min(waited / 10, _LONGEST_PAUSE)
+
+
+def soon(ready: Callable[[], object], patience: float = _SPIN) -> bool:
+    start = time.monotonic()
+    while not ready():
+        if (waited := time.monotonic() - start) >= patience:
+            return False
+        if pause := pause_after(waited):
+            time.sleep(pause)
+    return True
+
+
+def wait_for(ready: Callable[[], object], link: Link, what: str, timeout: float = math.inf) -> None:
+    """Raises the link's failure if that comes first. A handler that waits here leaves its place."""
+    if soon(ready):
+        return
+    begin_blocking()
+    try:
+        in_time = soon(lambda: ready() or link.failure(), timeout)
+    finally:
+        end_blocking()
+    if not in_time:
+        raise CallTimeoutError(f"timed out after {timeout:g} s, waiting for {what}")
+    if (failure := link.failure()) and not ready():
+        raise failure
+
+
+def patience_to_close() -> float:
+    """How long to wait before leaving memory allocated. An ending process frees it anyway."""
+    return 60.0 if threading.main_thread().is_alive() else 0.5
+
+
+def in_background(work: Callable[..., object], *arguments: object) -> threading.Thread | None:
+    """For rare work that may wait for the whole device, as freeing memory does."""
+    thread = threading.Thread(target=work, args=arguments, name="stagewire-gpu", daemon=True)
+    try:
+        thread.start()
+    except RuntimeError:  # the interpreter is ending, or the system has no more threads
+        work(*arguments)
+        return None
+    return thread

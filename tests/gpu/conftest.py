@@ -1,0 +1,47 @@
+"""Every scenario runs on the stand-in. Where there is a card, it runs on that too."""
+
+import importlib.util
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from stagewire.transport.gpu.driver import count_devices
+from tests.gpu.sessions import CHANNELS, Setup
+
+
+@pytest.fixture(scope="session")
+def stand_in(tmp_path_factory):
+    library = tmp_path_factory.mktemp("stand_in") / "libcuda.so.1"
+    source = Path(__file__).parent / "stand_in" / "driver.c"
+    subprocess.run(["cc", "-shared", "-fPIC", "-pthread", "-o", library, source], check=True)
+    return Setup("cupy", str(library))
+
+
+def _card_with(library):
+    if not count_devices():
+        pytest.skip("there is no GPU")
+    if not importlib.util.find_spec(library):
+        pytest.skip(f"{library} is not installed")
+    if library == "torch" and not importlib.import_module("torch").backends.cuda.is_built():
+        pytest.skip("this torch was built without CUDA")
+    return Setup(library, None)
+
+
+@pytest.fixture(scope="session")
+def card():
+    return _card_with("torch")
+
+
+@pytest.fixture(scope="module", params=["stand_in", "card_torch", "card_cupy"])
+def setup(request):
+    if request.param == "stand_in":
+        return request.getfixturevalue("stand_in")
+    return _card_with(request.param.removeprefix("card_"))
+
+
+@pytest.fixture(scope="module", params=CHANNELS)
+def gpu_channel(request, setup):
+    if request.param == "nccl" and not setup.library:
+        _card_with("nccl")
+    return request.param
