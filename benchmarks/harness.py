@@ -30,7 +30,7 @@ def run_ranks(main: Callable[..., Any], size: int, channel: str, *args: object) 
         environment = {
             "BENCH_PORTS": " ".join(str(holder.getsockname()[1]) for holder in holders),
             "BENCH_SIZE": str(size),
-            "STAGEWIRE_CHANNELS": "tcp" if channel == "tcp" else "",
+            "STAGEWIRE_CHANNELS": "tcp,staging" if channel == "tcp" else "",
             "OMP_NUM_THREADS": "1",  # as under either launcher
             "TP_SOCKET_IFNAME": "lo",
             "GLOO_SOCKET_IFNAME": "lo",
@@ -41,16 +41,15 @@ def run_ranks(main: Callable[..., Any], size: int, channel: str, *args: object) 
 
 
 @contextmanager
-def running(library: str, rank: int) -> Iterator[Any]:
+def running(library: str, rank: int, **options: Any) -> Iterator[Any]:
     """The `rpc` module of "stagewire" or "torch", initialised with workers named w0, w1, ..."""
-    options: dict[str, Any] = {}
     ours, theirs = os.environ["BENCH_PORTS"].split()
     if library == "torch":
         warnings.simplefilter("ignore")
         from torch.distributed import rpc
 
         if os.environ["STAGEWIRE_CHANNELS"]:
-            options = {"_transports": ["uv"], "_channels": ["basic"]}
+            options = {"_transports": ["uv"], "_channels": ["basic"]} | options
     else:
         from stagewire import rpc
 

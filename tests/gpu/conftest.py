@@ -5,15 +5,18 @@ import subprocess
 from pathlib import Path
 
 import pytest
+import torch
 
 from stagewire.transport.gpu.driver import count_devices
 from tests.gpu.sessions import CHANNELS, Setup
+
+_SOURCES = Path(__file__).parent / "stand_in"
 
 
 @pytest.fixture(scope="session")
 def stand_in(tmp_path_factory):
     library = tmp_path_factory.mktemp("stand_in") / "libcuda.so.1"
-    source = Path(__file__).parent / "stand_in" / "driver.c"
+    source = _SOURCES / "driver.c"
     subprocess.run(["cc", "-shared", "-fPIC", "-pthread", "-o", library, source], check=True)
     return Setup("cupy", str(library))
 
@@ -23,14 +26,27 @@ def _card_with(library):
         pytest.skip("there is no GPU")
     if not importlib.util.find_spec(library):
         pytest.skip(f"{library} is not installed")
-    if library == "torch" and not importlib.import_module("torch").backends.cuda.is_built():
+    if library == "torch" and not torch.backends.cuda.is_built():
         pytest.skip("this torch was built without CUDA")
-    return Setup(library, None)
+    return Setup(library)
 
 
 @pytest.fixture(scope="session")
 def card():
     return _card_with("torch")
+
+
+@pytest.fixture(scope="session", params=["stand_in", "card"])
+def with_torch(request):
+    if request.param == "card":
+        return request.getfixturevalue("card")
+    if torch.backends.cuda.is_built():
+        pytest.skip("only a CPU build of torch can run on the stand-in")
+    library, home = request.getfixturevalue("stand_in").library, Path(torch.__file__).parent
+    hooks, source = Path(library).with_name("hooks.so"), _SOURCES / "torch_cuda.cpp"
+    flags = "-std=c++20", "-shared", "-fPIC", f"-I{home}/include", f"-L{home}/lib"
+    subprocess.run(["c++", *flags, "-o", hooks, source, "-lc10", "-ltorch_cpu"], check=True)
+    return Setup("torch", library, str(hooks))
 
 
 @pytest.fixture(scope="module", params=["stand_in", "card_torch", "card_cupy"])

@@ -126,13 +126,17 @@ class TorchKit(Kit):
 _kit = None
 
 
-def install(name, library):
-    """In a child process. `library` is the stand-in driver's path, or None for the real one."""
+def install(name, library, hooks):
+    """In a child process. With no `library`, it is the real driver that runs."""
     global _kit
     if library:
         from tests.gpu import stand_in
 
         stand_in.install(library)
+    if hooks:
+        from tests.gpu.stand_in import torch_cuda
+
+        torch_cuda.install(hooks)
     _kit = TorchKit() if name == "torch" else CuPyKit()
 
 

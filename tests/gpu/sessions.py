@@ -16,10 +16,9 @@ CHANNELS = "ipc", "nccl", "staging"
 
 @dataclass(frozen=True)
 class Setup:
-    """Which library makes the arrays, and the stand-in driver's path, if that is what it runs on."""
-
-    kit: str
-    library: str | None
+    kit: str  # the library that makes the arrays
+    library: str | None = None  # the stand-in driver, unless it runs on a card
+    hooks: str | None = None  # what torch needs to run on that
 
     def start(self, job, function, rank, *args, channels="", env=None):
         environment = {
@@ -38,7 +37,7 @@ class Setup:
 
 
 def _main(setup, function, rank, args):
-    kits.install(setup.kit, setup.library)
+    kits.install(setup.kit, setup.library, setup.hooks)
     return function(rank, *args)
 
 

@@ -1,5 +1,6 @@
 """GPU arrays in calls, futures and RRefs, on every channel. Worker w0 runs each scenario."""
 
+import gc
 import threading
 from contextlib import closing
 
@@ -85,6 +86,19 @@ def an_rref_keeps_its_value_on_the_gpu_until_it_is_dropped():
     assert on(allocated) >= before + 4 * SIZE
     del rref
     eventually(lambda: on(allocated) <= before)
+
+
+def arrays_are_freed_without_the_cycle_collector():
+    def trips():
+        for _ in range(5):
+            on(echo, full(1))
+            rpc.rpc_async("w1", echo, (full(1),)).wait()
+
+    on(gc.disable), gc.disable()
+    before = allocated(), on(allocated)
+    trips()
+    eventually(lambda: allocated() <= before[0] and on(allocated) <= before[1])
+    on(gc.enable), gc.enable()
 
 
 def allocated():
@@ -196,6 +210,7 @@ def a_request_that_is_never_sent_leaves_nothing():
         arrays_and_rrefs_share_a_message,
         many_calls_are_in_flight_at_once,
         an_rref_keeps_its_value_on_the_gpu_until_it_is_dropped,
+        arrays_are_freed_without_the_cycle_collector,
         a_request_follows_the_callers_stream,
         rrefs_and_futures_follow_the_stream_that_made_their_value,
         a_result_is_ordered_before_the_stream_that_waits_for_it,

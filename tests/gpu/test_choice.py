@@ -154,17 +154,18 @@ def test_maps_cross_devices_whatever_each_side_sees_and_without_torch(job, stand
     results([stand_in.start(job, cross_devices, rank, env=seen[rank]) for rank in range(2)])
 
 
-def call_oneself(rank):
-    options = rpc.TensorPipeRpcBackendOptions(device_maps={"solo": {0: 0}})
+def call_oneself(rank, device):
+    options = rpc.TensorPipeRpcBackendOptions(device_maps={"solo": {0: device}})
     rpc.init_rpc("solo", rank=0, world_size=1, rpc_backend_options=options)
-    assert values_in(rpc.rpc_sync("solo", echo, (full(3),))) == {3}
-    (lane,) = rpc.stats()["peers"]["solo"]["gpu_channels"]
+    for array in rpc.rpc_sync("solo", echo, ([full(3, 10) for _ in range(4)],)):
+        assert values_in(array) == {3}
+    lane = rpc.stats()["peers"]["solo"]["gpu_channels"][0]
     rpc.shutdown()
     return lane["channel"]
 
 
 def test_a_worker_can_call_itself(job, setup):
-    assert setup.start(job, call_oneself, 0).result() == "ipc"
+    assert setup.start(job, call_oneself, 0, 1 if setup.library else 0).result() == "ipc"
 
 
 def has_started_cuda():

@@ -1,4 +1,4 @@
-// Proves that a Carrier may complete later and from another thread, as GPU channels will.
+// Proves that a Carrier may complete later and from another thread.
 // test_late_carrier.py builds it, and runs it once for each scenario.
 #include <sys/socket.h>
 

@@ -159,10 +159,11 @@ static int give(Stream* stream, Work work) {
   return pthread_cond_signal(&stream->news);
 }
 
-static char* use(const char* address, size_t size, Region** found) {
+// Only the copy engines reach another device of this process.
+static char* use(const char* address, size_t size, Region** found, int by_engine) {
   for (Region* region = regions; region; region = region->next) {
     if (address < region->address || address + size > region->address + region->size) continue;
-    REQUIRE(region->kind >= PINNED || region->device == CURRENT->device,
+    REQUIRE(by_engine || region->kind >= PINNED || region->device == CURRENT->device,
             "the memory belongs to another context");
     ++(*found = region)->uses;
     return region->bytes + (address - region->address);
@@ -171,17 +172,17 @@ static char* use(const char* address, size_t size, Region** found) {
   return NULL;
 }
 
-static int give_copy(char* to, char* from, size_t size, Stream* stream) {
+static int give_copy(char* to, char* from, size_t size, Stream* stream, int by_engine) {
   Work work = {COPY, .size = size};
-  work.to = use(to, size, &work.regions[0]);
-  work.from = use(from, size, &work.regions[1]);
+  work.to = use(to, size, &work.regions[0], by_engine);
+  work.from = use(from, size, &work.regions[1], 0);
   return give(stream, work);
 }
 
 static int give_word(int what, char* address, uint32_t value, Stream* stream) {
   REQUIRE((uintptr_t)address % 4 == 0, "the word is not aligned");
   Work work = {what, .size = value};
-  work.to = use(address, 4, &work.regions[0]);
+  work.to = use(address, 4, &work.regions[0], 0);
   return give(stream, work);
 }
 
@@ -206,7 +207,7 @@ int cuStreamQuery(Stream* stream) {
 int cuMemcpyAsync(char* to, char* from, size_t size, Stream* stream) {
   IN_CONTEXT;
   ++copies;
-  return give_copy(to, from, size, stream);
+  return give_copy(to, from, size, stream, 1);
 }
 
 int cuStreamWriteValue32_v2(Stream* stream, char* address, uint32_t value, unsigned flags) {
@@ -225,7 +226,7 @@ int cuStreamWaitValue32_v2(Stream* stream, char* address, uint32_t value, unsign
 int stand_in_launch(void (*call)(char*), char* address, size_t size, Stream* stream) {
   IN_CONTEXT;
   Work work = {CALL, .call = call};
-  work.to = use(address, size, &work.regions[0]);
+  work.to = use(address, size, &work.regions[0], 0);
   return give(stream, work);
 }
 
@@ -253,7 +254,7 @@ int cuLaunchKernel(void* function, unsigned x, unsigned y, unsigned z, unsigned 
           "the launch has the wrong shape");
   char* rows[GATHER_ROWS][3];
   memcpy(rows, arguments[0], sizeof rows);
-  for (unsigned i = 0; i < x; ++i) give_copy(rows[i][0], rows[i][1], (size_t)rows[i][2], stream);
+  for (unsigned i = 0; i < x; ++i) give_copy(rows[i][0], rows[i][1], (size_t)rows[i][2], stream, 0);
   ++launches;
   return OK;
 }
@@ -453,6 +454,19 @@ int cuDevicePrimaryCtxRetain(Context** out, int device) {
   STARTED;
   if (!contexts[device].legacy) contexts[device] = (Context){device, new_stream(device)};
   *out = &contexts[device];
+  return OK;
+}
+
+int cuCtxGetCurrent(Context** out) {
+  STARTED;
+  *out = depth ? CURRENT : NULL;
+  return OK;
+}
+
+int cuCtxSetCurrent(Context* context) {
+  STARTED;
+  depth += !depth;
+  CURRENT = context;
   return OK;
 }
 

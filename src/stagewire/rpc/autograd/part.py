@@ -149,8 +149,9 @@ class Part:
     def _send(self, message: MessageId, gradients: tuple[Tensor | None, ...] | None) -> None:
         """None tells the peer that the pass has failed."""
         peer, packet = sender_of(self._runtime, message[0]), pack(gradients)
-        if way_back := self._unsent[message].way_back:
-            packet.set_note(self._runtime.placing.reply(packet, peer, way_back))
+        way_back = self._unsent[message].way_back
+        if way_back and (manifest := self._runtime.placing.reply(packet, peer, way_back)):
+            packet.set_note(manifest)
         del self._unsent[message]
         peer.link.put(tag_for(self._id, message), packet, self._runtime.calls.default_timeout)
 

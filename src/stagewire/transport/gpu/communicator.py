@@ -30,10 +30,11 @@ def _explained() -> Iterator[None]:
 
 
 def load() -> Any:
-    try:
-        return importlib.import_module("nccl.core")
-    except ImportError as error:
-        raise DeviceError(f"nccl4py is missing ({error}); install stagewire[cuda]") from None
+    with _explained():
+        try:
+            return importlib.import_module("nccl.core")
+        except ImportError as error:
+            raise DeviceError(f"nccl4py is missing ({error}); install stagewire[cuda]") from None
 
 
 def new_id(device: Device) -> bytes:

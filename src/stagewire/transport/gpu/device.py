@@ -53,9 +53,17 @@ class Device:
     def __exit__(self, *exception: object) -> None:
         self.cu.cuCtxPopCurrent(self._popped)
 
-    def copy(self, copies: Sequence[Copy], stream: int) -> None:
-        """Between any of: this device's memory, a peer's that is mapped, and pinned memory."""
-        if self._gather and len(copies) >= _FEWEST_GATHERED:
+    def adopt_thread(self) -> None:
+        """Give a thread that has no context this one, as its first kernel would.
+
+        torch warns if a new thread's first operator is a matrix product.
+        """
+        if not made_by(self.cu.cuCtxGetCurrent):
+            self.cu.cuCtxSetCurrent(self._context)
+
+    def copy(self, copies: Sequence[Copy], stream: int, mapped: bool = True) -> None:
+        """Memory is `mapped` if it is pinned, this device's, or opened from a peer's handle."""
+        if self._gather and mapped and len(copies) >= _FEWEST_GATHERED:
             small = [copy for copy in copies if copy[2] <= _LARGEST_GATHERED]
             copies = [copy for copy in copies if copy[2] > _LARGEST_GATHERED]
             for start in range(0, len(small), _MOST_GATHERED):
@@ -76,7 +84,7 @@ class Device:
         self._gather = made_by(self.cu.cuModuleGetFunction, module, b"gather")
         # With a bulk and a rest, unaligned, and long enough for each thread to loop.
         spans, size = [(0, 37), (49, 2000), (4096, 40_001)], 48 << 10
-        with self.trial(2 * size) as (memory, stream):
+        with self.trial(2 * size) as (memory, _, stream):
             pattern, expected = os.urandom(size), bytearray(size)
             ctypes.memmove(memory, pattern + expected, 2 * size)
             self.copy([(memory + size + at, memory + at, n) for at, n in spans], stream)
@@ -128,19 +136,19 @@ class Device:
             self.cu.cuMemFreeHost(address)
 
     @contextmanager
-    def trial(self, size: int) -> Iterator[tuple[int, int]]:
-        """Pinned memory and a stream. Both are kept for the next trial, as freeing might wait."""
+    def trial(self, size: int) -> Iterator[tuple[int, int, int]]:
+        """Pinned memory, device memory and a stream. They are kept, as freeing might wait."""
         spare = _spare_trials.setdefault((self.ordinal, size), [])
         try:
             means = spare.pop()
         except IndexError:
             with self:
-                means = self.allocate_pinned(size), self.new_stream()
+                means = self.allocate_pinned(size), self.allocate(size), self.new_stream()
         yield means
         spare.append(means)  # not after a failure: the stream may still be at work
 
 
-_spare_trials: dict[tuple[int, int], list[tuple[int, int]]] = {}
+_spare_trials: dict[tuple[int, int], list[tuple[int, int, int]]] = {}
 _make = functools.cache(Device)
 _making = threading.Lock()
 

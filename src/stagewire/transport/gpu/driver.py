@@ -39,6 +39,8 @@ SIGNATURES: dict[str, tuple[type[Any], ...]] = {
     "cuDeviceGetCount": (_P,),
     "cuDeviceGet": (_P, c_int),
     "cuDevicePrimaryCtxRetain": (_P, c_int),
+    "cuCtxGetCurrent": (_P,),
+    "cuCtxSetCurrent": (_P,),
     "cuCtxPushCurrent_v2": (_P,),
     "cuCtxPopCurrent_v2": (_P,),
     "cuThreadExchangeStreamCaptureMode": (_P,),

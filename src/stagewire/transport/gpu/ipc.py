@@ -65,7 +65,8 @@ class IpcOutlet(Outlet):
         turn = (self._turns[number] + 1) & 0xFFFFFFFF
         # After an error the slot stays taken, since some of the copies may be under way.
         with self._device:
-            self._device.copy(packing(pieces, slot.address), stream)
+            mapped = not self._local or self.key[0] == self.key[1]
+            self._device.copy(packing(pieces, slot.address), stream, mapped)
             self._board.write(FILLED + number, turn, stream)
         self._turns[number] = turn
         self._pool.give_back(

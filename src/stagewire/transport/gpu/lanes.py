@@ -3,6 +3,7 @@
 import ctypes
 import math
 import random
+import secrets
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -107,14 +108,18 @@ class Lanes:
         return outlet
 
     def _prove(self, outlet: Outlet) -> None:
-        """Some hosts offer copies between cards, and deliver zeros."""
-        seed = random.SystemRandom().getrandbits(60)
-        with device_at(outlet.key[0]).trial(_TRIAL_BYTES) as (memory, stream):
-            ctypes.memmove(memory, random.Random(seed).randbytes(_TRIAL_BYTES), _TRIAL_BYTES)
-            ticket = outlet.send([(memory, 0, _TRIAL_BYTES)], _TRIAL_BYTES, stream, PROBE_PATIENCE)
-            if ticket is None:
-                raise DeviceError("there is no GPU memory for its buffers")
-            outlet.ask("prove", ticket, seed)
+        """Some hosts offer copies between cards, and deliver zeros. Tries both ways of copying."""
+        device = device_at(outlet.key[0])
+        with device.trial(_TRIAL_BYTES) as (host, memory, stream):
+            for length in _TRIAL_BYTES, _TRIAL_BYTES // 3:
+                seed = secrets.randbits(60)
+                ctypes.memmove(host, random.Random(seed).randbytes(_TRIAL_BYTES), _TRIAL_BYTES)
+                with device:
+                    device.copy([(memory, host, _TRIAL_BYTES)], stream)
+                pieces = [(memory + at, at, length) for at in range(0, _TRIAL_BYTES, length)]
+                if (ticket := outlet.send(pieces, _TRIAL_BYTES, stream, PROBE_PATIENCE)) is None:
+                    raise DeviceError("there is no GPU memory for its buffers")
+                outlet.ask("prove", ticket, seed)
 
     # Answering
 
@@ -194,7 +199,7 @@ class Lanes:
 
 def _check(inlet: Inlet, ticket: Any, seed: int) -> None:
     device = device_at(inlet.key[1])
-    with device.trial(_TRIAL_BYTES) as (memory, stream):
+    with device.trial(_TRIAL_BYTES) as (memory, _, stream):
         ctypes.memset(memory, 0, _TRIAL_BYTES)
         inlet.receive(ticket, [(memory, 0, _TRIAL_BYTES)], _TRIAL_BYTES, stream, PROBE_PATIENCE)
         inlet.prove(stream)

@@ -115,6 +115,8 @@ class _NcclEnd(End):
 
 class NcclOutlet(_NcclEnd, Outlet):
     def open(self) -> None:
+        if self.me == self.peer.member.id:
+            raise DeviceError("it needs two workers")
         self._device = device_at(self.key[0])
         self._pool = Pool(self._grow, self._shrink, POOL_LIMIT)
         self._numbers = itertools.count()

@@ -8,6 +8,7 @@ from typing import Any
 
 from stagewire._native import Handle, Packet, Parcel
 from stagewire.errors import ClosedError, PeerDiedError
+from stagewire.transport.gpu.device import device_at
 from stagewire.transport.gpu.lane import Outlet, Piece
 from stagewire.transport.gpu.lanes import Lanes
 from stagewire.transport.gpu.libraries import Layout, Library, library_of, named
@@ -134,6 +135,8 @@ class Shipping:
                 if not lanes or not (inlet := lanes.inlets.get((source, target, channel))):
                     raise PeerDiedError("GPU arrays were dropped, as their sender had long gone")
                 stream = 0 if target == CPU else library.handle_of(library.current_stream(target))
+                if target == 0:  # on any other, torch's operators switch to the context themselves
+                    device_at(0).adopt_thread()
                 pieces, size = _lay_out(library, arrays)
                 del left[0]
                 inlet.receive(ticket, pieces, size, stream, timeout)
