@@ -6,7 +6,7 @@ PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 CXX_FILES := $(shell find csrc tests -name '*.cpp' -o -name '*.h')
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test test-install lint format bench build clean
+.PHONY: demo test test-install lint format bench build servers proto clean
 
 demo: build
 	$(BIN)/stagewire run --nproc-per-node 2 examples/train_gpt.py
@@ -33,6 +33,20 @@ bench: build
 	$(BIN)/python -m benchmarks
 
 build: $(VENV)/.built
+
+# The real etcd and Kubernetes API server, without which their tests skip. Needs micromamba.
+servers: $(VENV)/.tools
+	test -d $(VENV)/servers || micromamba create --quiet --yes --prefix $(abspath $(VENV))/servers \
+		--override-channels --channel conda-forge etcd kubernetes-server
+	ln -sf ../servers/bin/etcd ../servers/bin/kube-apiserver $(BIN)
+
+# The output is committed, so a build needs no protoc. It works with any protobuf from the
+# generator's own version on, which is therefore the lowest that pyproject.toml accepts.
+proto:
+	$(PYTHON) -m venv build/protoc
+	build/protoc/bin/pip install --quiet grpcio-tools==1.76.0
+	build/protoc/bin/python -m grpc_tools.protoc -Isrc --python_out=src --pyi_out=src \
+		src/stagewire/elastic/rendezvous/embedded/wire.proto
 
 $(VENV)/.tools: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)

@@ -8,7 +8,6 @@ import json
 import os
 import secrets
 import shutil
-import signal
 import socket
 import ssl
 import subprocess
@@ -89,9 +88,6 @@ class Process:
             time.sleep(0.05)
         pytest.fail(f"{self._command[0]} did not come up:\n{self._log.read_text()[-3000:]}")
 
-    def freeze(self):
-        self._process.send_signal(signal.SIGSTOP)
-
     def kill(self):
         self._process.kill()
         self._process.wait()
@@ -107,7 +103,7 @@ class Etcd:
             peers = [f"http://127.0.0.1:{hold_port(stack)}" for _ in range(size)]
             cluster = ",".join(f"m{index}={peer}" for index, peer in enumerate(peers))
             shared = [f"--initial-cluster={cluster}", "--heartbeat-interval=50"]
-            shared.append("--election-timeout=500")
+            shared += "--election-timeout=500", "--bcrypt-cost=4"
             #: For `--rdzv-conf`.
             self.conf, self._context = "", None
             if tls:

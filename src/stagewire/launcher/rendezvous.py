@@ -15,20 +15,14 @@ FLAGS = (
     Flag("port", values.port, "PORT", f"the port, or 0 for a free one (default {DEFAULT_PORT})"),
 )
 
-_HELP = """\
+_USAGE = """\
 usage: stagewire rendezvous [FLAG ...]
 
-Serves as the --rdzv-endpoint of any number of jobs that share its secret, until it is stopped.
-
-{flags}"""
+Serves as the --rdzv-endpoint of any number of jobs that share its secret, until it is stopped."""
 
 
 def main(arguments: Sequence[str]) -> int:
-    try:
-        given, rest = flags.parse(FLAGS, arguments, {})
-    except flags.HelpRequested:
-        print(_HELP.format(flags=flags.describe(FLAGS)))
-        return 0
+    given, rest = flags.parse(FLAGS, arguments, {}, _USAGE)
     if rest:
         raise UsageError(f"unexpected {rest[0]!r}; see `stagewire rendezvous --help`")
     endpoint = Endpoint(given.get("host", ""), given.get("port", DEFAULT_PORT))

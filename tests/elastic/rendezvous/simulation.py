@@ -251,4 +251,4 @@ class Host:
         if self.alive:
             self.node.receive(reply, self.clock)
             # A busy driver takes in several replies before it decides.
-            self._wake(len(self.node.view.nodes) * 5e-5)
+            self._wake(len(self.node.view.nodes) * 2e-5)

@@ -14,6 +14,7 @@ from stagewire.elastic.rendezvous import (
     Ended,
     Formed,
     Lost,
+    Member,
     Regroup,
     RendezvousError,
     Session,
@@ -86,6 +87,17 @@ def test_an_alias_of_this_machine_makes_it_the_host(monkeypatch):
     assert routes.own_address(("job.svc.invalid", 1)) == "127.0.1.1"
     assert not routes.names_loopback("job.svc.invalid")
     assert routes.own_address(("other.invalid", 1)) is None
+
+
+def test_the_hosts_loopback_address_is_replaced_in_a_group_of_several_machines(monkeypatch):
+    def addresses(server, *given):
+        members = tuple(Member("h", 1, 1, address=address) for address in given)
+        return [member.address for member in routes.reachable(members, server)]
+
+    monkeypatch.setattr(routes, "toward", lambda far, flags: [("192.0.2.1", far.host)])
+    for server in ("192.0.2.1", "127.0.1.1"):
+        assert addresses(server, "127.0.0.1", "192.0.2.2") == ["192.0.2.1", "192.0.2.2"]
+    assert addresses("127.0.0.1", "127.0.0.1", "127.0.0.1") == ["127.0.0.1"] * 2
 
 
 def test_with_fixed_ranks_only_rank_0_hosts_it(place):

@@ -5,6 +5,7 @@ import sys
 from contextlib import closing
 
 import pytest
+from kubernetes.config import incluster_config
 
 from stagewire.elastic.rendezvous import Failure, Lost, Member, RendezvousError, kubernetes, remote
 from stagewire.elastic.rendezvous.codec import Codec, bounded, check_size
@@ -56,11 +57,36 @@ def test_a_job_goes_on_when_its_watches_expire(place, monkeypatch):
     assert formed(*agents).resizes == 0
 
 
-def test_a_watch_from_an_expired_revision_ends_with_an_error(stack, place):
+def test_a_restart_of_the_api_server_expires_old_revisions_and_disturbs_no_job(
+    stack, cluster, place
+):
     maps = stack.enter_context(closing(_ConfigMaps(place.settings(), 10)))
-    messages = remote._messages(stack.enter_context(maps.watch("", "1")))
+    _, old = maps.snapshot("")
+    agents = place.agents("ab", (2, 2), "keep_alive_max_attempt=60", max_restarts=1)
+    formed(*agents)
+    cluster.process.kill()
+    cluster.process.start()
+    agents[1].session.report_failure(Failure(2, "b", "raised"))
+    cluster.await_ready()
+    assert regroup(*agents).within is None
+    assert formed(*agents).resizes == 0
+    messages = remote._messages(stack.enter_context(maps.watch("", old)))
     with pytest.raises(RendezvousError, match="too old"):
         [list(maps.changes(message)) for message in messages]
+
+
+def test_a_pod_needs_no_settings(stack, cluster, tmp_path, monkeypatch):
+    namespace = cluster.namespace()
+    (tmp_path / "namespace").write_text(namespace)
+    (tmp_path / "token").write_text(cluster.admin_token)
+    monkeypatch.setattr(kubernetes, "_POD_NAMESPACE", tmp_path / "namespace")
+    monkeypatch.setattr(incluster_config, "SERVICE_TOKEN_FILENAME", str(tmp_path / "token"))
+    monkeypatch.setattr(incluster_config, "SERVICE_CERT_FILENAME", cluster.ca_cert)
+    monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "127.0.0.1")
+    monkeypatch.setenv("KUBERNETES_SERVICE_PORT", cluster.url.rpartition(":")[2])
+    monkeypatch.delenv("KUBECONFIG", raising=False)
+    formed(Place(stack, "kubernetes").agent("a", (1, 1)))
+    assert len(cluster.call("GET", f"/api/v1/namespaces/{namespace}/configmaps")["items"]) == 2
 
 
 def test_the_largest_board_fits_in_one_object(stack, place):

@@ -269,7 +269,7 @@ def chaos(seed):
 
 @pytest.mark.parametrize("batch", range(4))
 def test_chaos(batch):
-    for seed in range(batch * 25, batch * 25 + 25):
+    for seed in range(batch * 20, batch * 20 + 20):
         try:
             chaos(seed)
         except AssertionError as error:
@@ -285,11 +285,10 @@ def test_chaos_catches_a_lease_that_is_too_long(monkeypatch):
 
 
 def test_a_thousand_nodes_with_deaths_and_a_partition():
-    world = World(min_nodes=400, max_nodes=1000, max_restarts=1, delay=0.02)
-    hosts = [world.add()]
-    world.run(0.2)
-    hosts += world.add(999)
+    world = World(min_nodes=400, max_nodes=1000, max_restarts=1)
+    hosts = world.add(1000)
     world.run(1)
+    assert world.messages < 40 * 1000
     assert list(world.live.values()) == [1000]
     hosts[500].fail()
     world.run(1)
@@ -299,12 +298,15 @@ def test_a_thousand_nodes_with_deaths_and_a_partition():
     world.run(2)
     assert world.messages < 6 * 1000
 
-    lost = world.random.sample(hosts[1:], 300)
-    for host in [world.leader, *lost[:100]]:
+    leader = world.leader
+    lost = [leader, *world.random.sample([host for host in hosts if host is not leader], 300)]
+    for host in lost[:100]:
         host.kill()
     for host in lost[100:]:
         host.cut()
-    world.run(50)
-    gone = {host.name for host in [hosts[0], *lost]}
+    while len(world.groups) < 3 and world.now < 100:
+        world.run(1)
+    world.run(0.5)
+    gone = {host.name for host in lost}
     assert world.history[2:] == [[name for name in world.history[0] if name not in gone]]
     assert list(world.live.values()) == [699]

@@ -36,7 +36,7 @@ def decide(board: Board, nodes: Sightings, now: float, last_call: float) -> tupl
     if board.phase in (Phase.RUNNING, Phase.STOPPING):
         board = _judge(_take_reports(_take_fates(board, nodes), nodes), nodes)
     if board.ended:
-        return replace(board, leader=""), math.inf
+        return board, math.inf
     candidates, refused = _line_up(board, nodes)
     board = replace(board, refused=refused)
     room = min(board.terms.max_nodes, MOST_NODES)

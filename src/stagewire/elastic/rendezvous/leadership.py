@@ -40,7 +40,7 @@ class Leadership:
         self._last_call = settings.last_call_timeout
         self._view = view
         self.request: Request | None = None
-        #: When `act` or `scope` may have a new answer though nothing was heard.
+        #: When `act` may have a new answer though nothing was heard.
         self.due = math.inf
         #: If set, a job that has not started yet fails with this reason.
         self.veto = ""
@@ -50,44 +50,34 @@ class Leadership:
         #: A leader whose entry was found missing.
         self._missing = ""
         self._bid_at: float | None = None
+        #: The run whose board this node took over, until it finds someone who belongs to it.
+        self._inherited = ""
         self._decide_at = math.inf
         self._remark_at = -math.inf
         #: A write that has succeeded. The next waits until the watch has shown its effect.
         self._awaited: Put | Delete | None = None
 
     @property
-    def leading(self) -> bool:
-        """Whether this node holds the post, or sees for itself that nobody does."""
-        board, view = self._view.board, self._view
-        if not view.whole:
-            return False
-        return board is None or board.leader == self._name or board.leader not in view.nodes
+    def in_office(self) -> bool:
+        """Whether the board names this node, or is about to, as far as it knows."""
+        board, write = self._view.board, self._awaited
+        if self._echo_pending() and isinstance(write, Put):
+            board = write.value
+        return self.request is not None or (board is not None and board.leader == self._name)
 
-    def scope(self, now: float) -> str:
-        """The key to watch."""
-        board, view = self._view.board, self._view
-        if board is None:
-            return BOARD if view.watch is None or (view.watch.key and not view.current) else ""
-        if view.whole:
-            self._missing = "" if board.leader in view.nodes else board.leader
-        if board.leader == self._name:
-            return ""
-        if board.leader not in ("", self._missing):
-            self._bid_at = None
-            return BOARD
-        if self._bid_at is None:
-            turn = board.ranks.get(self._name, len(board.seats) if not board.ended else 0)
-            self._bid_at = now + min(turn * _STAGGER, self._interval)
-        return "" if now >= self._bid_at else BOARD
+    @property
+    def scope(self) -> str:
+        """The key to watch. Only its entries show whether a foreign board is still in use."""
+        board = self._view.board
+        return "" if self._view.foreign_board or (board and board.leader == self._name) else BOARD
 
-    def act(self, now: float) -> Request | None:
+    def act(self, now: float, present: bool) -> Request | None:
+        """`present`: this node's entry is in the store, so it can be a leader."""
         self.due = math.inf
-        if self.request is None and self._view.current:
-            self.request = self._lead(now) if self.leading else self._follow(now)
-            if self._bid_at is not None and self._bid_at > now:
-                self.due = min(self.due, self._bid_at)
-            return self.request
-        return None
+        if self.request or not self._view.current:
+            return None
+        self.request = self._lead(now) if self._view.whole else self._follow(now, present)
+        return self.request
 
     def resign(self) -> Request | None:
         """Spares the others the wait until they find this node's entry missing."""
@@ -102,24 +92,38 @@ class Leadership:
         match reply:
             case Done(Get(leader), revision, entry):
                 self._saw_leader(leader, revision, entry, now)
-            case Done(Put() | Delete() as request):
+            case Done(Put() | Delete() as request) if self._view.whole:
                 self._awaited = request
-                self._next_look = now
-            case Conflict(Put() | Delete()) | Failed(Put() | Delete()):
+            case _ if not isinstance(reply.request, Get):
                 self._view.distrust()
+                self._next_look = now
 
-    def _follow(self, now: float) -> Request | None:
+    def _follow(self, now: float, present: bool) -> Request | None:
         board = self._view.board
         if eviction := self._eviction:
             self._eviction = None
             return eviction
-        if board is None or not board.leader:
-            return None
+        if board is None or board.leader in ("", self._missing):
+            return self._bid(board or self._blank(), now) if present else None
+        self._bid_at = None
         if now < self._next_look:
             self.due = self._next_look
             return None
         self._next_look = now + self._interval
         return Get(board.leader)
+
+    def _bid(self, board: Board, now: float) -> Put | None:
+        if self._bid_at is None:
+            turn = board.ranks.get(self._name, 0)
+            self._bid_at = now + min(turn * _STAGGER, self._interval)
+        if now < self._bid_at:
+            self.due = self._bid_at
+            return None
+        self._inherited, self._missing, self._bid_at = board.run, "", None
+        return Put(BOARD, self._view.revision, replace(board, leader=self._name))
+
+    def _blank(self) -> Board:
+        return Board(f"{self._name}.{self._view.revision}", self._terms, leader=self._name)
 
     def _saw_leader(self, leader: str, revision: str, entry: object, now: float) -> None:
         if not isinstance(entry, Entry):
@@ -156,7 +160,7 @@ class Leadership:
         if self._name not in view.nodes or (view.foreign_board and view.foreign_entries):
             return None
         put = None
-        if view.changed or self.veto or now >= self._decide_at:
+        if view.changed or now >= self._decide_at:
             view.changed = False
             put = self._decide(now)
         self.due = min(self.due, self._decide_at)
@@ -165,10 +169,9 @@ class Leadership:
     def _decide(self, now: float) -> Put | None:
         old = board = self._view.board
         if board is None or self._outlived(board):
-            board = Board(run=f"{self._name}.{self._view.revision}", terms=self._terms)
+            board = self._blank()
         if self.veto and board.tally.generation < 0 and not board.ended:
             board = replace(board, phase=Phase.FAILED, reason=self.veto)
-        board = replace(board, leader=self._name)
         board, due = decide(board, self._view.nodes, now, self._last_call)
         # A heartbeat alone can settle a dispute over terms or ranks.
         self._decide_at = min(due, now + self._interval)
@@ -185,6 +188,9 @@ class Leadership:
         nodes = self._view.nodes
         if not any(node.entry.terms == board.terms for node in nodes.values()):
             return True
-        return board.leader != self._name and not any(
-            name in board.ranks or node.entry.run == board.run for name, node in nodes.items()
-        )
+        if not (board.ended or (board.seats and board.run == self._inherited)):
+            return False
+        if any(name in board.ranks or n.entry.run == board.run for name, n in nodes.items()):
+            self._inherited = ""
+            return False
+        return True

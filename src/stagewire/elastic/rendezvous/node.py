@@ -44,7 +44,8 @@ class Node:
     def __init__(self, name: str, settings: Settings, member: Member, now: float) -> None:
         self.name = name
         self._settings = settings
-        interval, fixed = settings.keep_alive_interval, settings.node_rank is not None
+        self._interval = interval = settings.keep_alive_interval
+        fixed = settings.node_rank is not None
         terms = Terms(settings.min_nodes, settings.max_nodes, settings.max_restarts, fixed)
         # The last interval of patience is for killing the workers, and for clocks' rates to differ.
         self._entry = Entry(member, terms, settings.lease + interval, settings.node_rank)
@@ -62,15 +63,15 @@ class Node:
         self._stopping = False
         self._waiting_since = self._hopeless_since = now
         self._remark = ""
-        #: The board's revision when this node came. That board may be left from an earlier run.
-        self._first_revision: str | None = None
+        #: The board when this node came, which may be left from an earlier run.
+        self._first_board: Board | None = None
         self._answered_at: float | None = None
         self._trouble: StagewireError | None = None
         self._stranger = ""
         self._pause = 0.0
         self._paused_until = -math.inf
-        #: An entry's revision that a watch of all keys has yet to show, and the time to give up.
-        self._echo: tuple[str, float] | None = None
+        #: A watch of all keys is dead if by then it has not shown this node's own write.
+        self._echo_by: float | None = None
         self.join(member, now)
 
     def join(self, member: Member, now: float) -> None:
@@ -97,23 +98,23 @@ class Node:
     @property
     def closed(self) -> bool:
         """Nothing is left to do, or the store does not answer and the entry is left to expire."""
-        board = self.view.board
-        leading = self._leadership.request or (board and board.leader == self.name)
-        held = self._lease.request or self._lease.revision != ""
-        return self._closing and (self._trouble is not None or not (held or leading))
+        if not self._closing:
+            return False
+        held = self._lease.request or self._lease.revision != "" or self._leadership.in_office
+        return self._trouble is not None or not held
 
     def receive(self, reply: Reply, now: float) -> None:
         self._fence(now)  # Before a late answer can renew a lease that has had a gap.
         match reply:
             case store.Snapshot(self.view.watch, items):
                 self.view.load(items, now)
-                self._echo = None
-                if self._first_revision is None:
-                    self._first_revision = self.view.revision
+                self._echo_by = None
+                if self._answered_at is None and not self._first_board:
+                    self._first_board = self.view.board
             case store.Change(self.view.watch, key, item):
                 self.view.update(key, item, now)
-                if key == self.name:
-                    self._echo = None
+                if self._echo_by is not None:  # A watch that lags is alive, and costly to replace.
+                    self._echo_by = None if key == self.name else now + self._interval
             case store.Done() | store.Conflict() | store.Failed():
                 self._answered(reply, now)
             case store.Hangup(within):
@@ -146,20 +147,20 @@ class Node:
     def _requests(self, now: float, dues: list[float]) -> list[Request | None]:
         lease, leadership, view = self._lease, self._leadership, self.view
         if self._closing:
-            watch = None if view.watch else view.follow(leadership.scope(now))
+            watch = None if view.watch else view.follow(leadership.scope)
             return [watch, lease.release() or (None if lease.request else leadership.resign())]
         if self._over and view.board and view.board.ended:
             return []
-        if self._echo and view.whole and now >= self._echo[1]:
+        if self._echo_by is not None and view.whole and now >= self._echo_by:
             view.distrust()
-        requests: list[Request | None] = [view.follow(leadership.scope(now))]
+        requests: list[Request | None] = [view.follow(leadership.scope)]
         # Whoever is already there must be in the first snapshot, or a stranger would go unseen.
         if view.current or self._answered_at is not None:
             requests.append(lease.renew(now, lambda: self._next_entry(now)))
-        requests.append(leadership.act(now))
+        requests.append(leadership.act(now, now < lease.until))
         if not view.watch:
-            requests.append(view.follow(leadership.scope(now)))
-        dues += lease.due, leadership.due, self._echo[1] if self._echo else math.inf
+            requests.append(view.follow(leadership.scope))
+        dues += lease.due, leadership.due, self._echo_by or math.inf
         return requests
 
     def _next_entry(self, now: float) -> Entry:
@@ -174,8 +175,9 @@ class Node:
             if isinstance(reply, store.Done) and isinstance(reply.request, store.Put):
                 self._answered_at, self._trouble, self._pause = now, None, 0.0
                 shown = self.view.items.get(self.name)
-                if not self._echo and not (shown and shown.revision == reply.revision):
-                    self._echo = reply.revision, now + self._settings.keep_alive_interval
+                view_lags = self.view.whole and not (shown and shown.revision == reply.revision)
+                if self._echo_by is None and view_lags:
+                    self._echo_by = now + self._interval
         elif reply.request is self._leadership.request:
             self._leadership.answered(reply, now)
         elif reply.request == self.view.watch:
@@ -186,7 +188,7 @@ class Node:
             self._trouble = reply.error
             if now >= self._paused_until:
                 self._pause = min(max(2 * self._pause, _PAUSES[0]), _PAUSES[1])
-                self._paused_until = now + min(self._pause, self._settings.keep_alive_interval / 2)
+                self._paused_until = now + min(self._pause, self._interval / 2)
             if reply.final and not self._seated:
                 self._lose(reply.error)
 
@@ -196,16 +198,15 @@ class Node:
             self._stopping = True
             self._declare(lapsed=True)
             reason = f"this node lost touch with {self._settings.place}"
-            within = self._settings.keep_alive_interval / 5
+            within = self._interval / 5
             self._emit(Regroup(Cause.DEPARTURE, reason, within=within))
 
     def _follow(self, board: Board, now: float) -> None:
         entry, tally = self._entry, board.tally
         rank = board.ranks.get(self.name)
-        live = self.view.revision != self._first_revision
         if self._seated and entry.run != board.run:
             self._regroup(Cause.DEPARTURE, "the rendezvous was restarted")
-        elif entry.run != board.run and (live or rank is not None):
+        elif entry.run != board.run and (rank is not None or self._has_moved(board)):
             self._entry = entry = replace(entry, run=board.run)
             if rank is None and board.seats:
                 self._lease.hurry()  # A spare's entry may be all that is left of the run.
@@ -229,6 +230,10 @@ class Node:
             elif board.phase is Phase.RUNNING and now < self._lease.until and not entry.leaving:
                 self._take_seat(board, rank)
 
+    def _has_moved(self, board: Board) -> bool:
+        first = self._first_board
+        return first is None or replace(board, leader=first.leader) != first
+
     def _take_seat(self, board: Board, rank: int) -> None:
         tally, entry = board.tally, self._entry
         self._seated = True
@@ -236,24 +241,24 @@ class Node:
             entry, seated=entry.ticket, tally=tally, rank=rank, lapsed=False, finished=False,
             report=None,
         )  # fmt: skip
+        restarts, resizes = tally.restarts, tally.resizes
         previous = board.cause, board.reason, board.failures(tally.generation - 1)
-        counts = tally.restarts, tally.resizes
-        self._emit(Formed(tally.generation, board.members, rank, *counts, *previous))
+        self._emit(Formed(tally.generation, board.members, rank, restarts, resizes, *previous))
 
     def _meet_stranger(self, now: float) -> None:
         view = self.view
         if view.stranger:
             view.stranger, self._stranger = False, self._stranger or "another node"
             self._lease.hurry()  # It learns in the same way that this node is alive.
-        if not self._stranger or now >= self._lease.until or not view.current:
+        if not self._stranger or now >= self._lease.until or not (view.current and view.revision):
             return
         text = (
             f"{self._stranger} has a different secret for job {self._settings.run_id!r}; {REMEDY}"
         )
         if view.foreign_board:
             self._lose(AuthenticationError(text))
-        elif self._leadership.leading and not (view.board and view.board.seats):
-            self._leadership.veto = text
+        elif view.board and view.board.leader == self.name and not view.board.seats:
+            self._leadership.veto, view.changed = text, True
         else:
             self._emit(Notice(text))
         self._stranger = ""

@@ -3,8 +3,10 @@
 import socket
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from ipaddress import ip_address
 
+from stagewire.elastic.rendezvous.events import Member
 from stagewire.elastic.rendezvous.settings import Endpoint
 
 
@@ -17,10 +19,11 @@ def probe(endpoint: Endpoint, timeout: float) -> tuple[str, str]:
         raise OSError(f"{endpoint.host!r} is not a host name") from None
 
 
-def toward(endpoint: Endpoint) -> Iterator[tuple[str, str]]:
+def toward(endpoint: Endpoint, flags: int = 0) -> Iterator[tuple[str, str]]:
     """The same pair for each of the endpoint's addresses that has a route. Sends nothing."""
     with suppress(OSError, UnicodeError):
-        for family, kind, _, _, address in socket.getaddrinfo(*endpoint, type=socket.SOCK_DGRAM):
+        found = socket.getaddrinfo(*endpoint, type=socket.SOCK_DGRAM, flags=flags)
+        for family, kind, _, _, address in found:
             with suppress(OSError), socket.socket(family, kind) as trial:
                 trial.connect(address)
                 yield trial.getsockname()[0], trial.getpeername()[0]
@@ -40,3 +43,20 @@ def names_loopback(host: str) -> bool:
         return ip_address(host).is_loopback
     except ValueError:
         return host.lower() == "localhost"
+
+
+def reachable(members: tuple[Member, ...], server: str) -> tuple[Member, ...]:
+    """Replaces loopback addresses in a group that spans machines.
+
+    A member has one if it is on the back end's own machine. Others know that machine as `server`,
+    and the machine itself knows its address toward the others.
+    """
+    local = {address for address in {m.address for m in members} if names_loopback(address)}
+    if local and names_loopback(server):
+        remote = (Endpoint(m.address, 9) for m in members if m.address not in local)
+        # Names are passed over, because the caller must not wait for a resolver.
+        pairs = (pair for far in remote for pair in toward(far, socket.AI_NUMERICHOST))
+        server = next(pairs, ("", ""))[0]
+    if not (local and server):
+        return members
+    return tuple(replace(m, address=server) if m.address in local else m for m in members)

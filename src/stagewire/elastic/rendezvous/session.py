@@ -16,7 +16,7 @@ from dataclasses import replace
 from queue import Empty, SimpleQueue
 from typing import Self
 
-from stagewire.elastic.rendezvous import backends
+from stagewire.elastic.rendezvous import backends, routes
 from stagewire.elastic.rendezvous.codec import Codec, bounded, check_size
 from stagewire.elastic.rendezvous.events import (
     Event,
@@ -114,26 +114,26 @@ class Session:
         Until `join`, a further call replaces the report. A worker that failed on its own after a
         `Regroup` is worth reporting too: it may be the origin, and it is never counted twice.
         """
-        self._inbox.put(lambda: self._node and self._node.report_failure(bounded(failure)))
+        self._command(lambda node: node.report_failure(bounded(failure)))
 
     def finish(self) -> None:
         """All workers here have succeeded. `Ended` follows when all have, or else `Regroup`.
 
         Workers that exit with 0 because they were asked to stop have not succeeded.
         """
-        self._inbox.put(lambda: self._node and self._node.finish())
+        self._command(Node.finish)
 
     def leave(self) -> None:
         """Announces that this node is going. Call it before stopping the workers.
 
         The others stop too, count no failure, and regroup after `close`.
         """
-        self._inbox.put(lambda: self._node and self._node.leave())
+        self._command(Node.leave)
 
     def status(self) -> Status | None:
         """The job as this node last saw it, with no I/O, and with `waiting` left empty."""
         board = self._board
-        return board and describe(self._settings.run_id, board, {})
+        return describe(self._settings.run_id, board, {}) if board else None
 
     def close(self) -> None:
         """Gives up this node's place. Call it when no worker is left.
@@ -152,6 +152,9 @@ class Session:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _command(self, action: Callable[[Node], None]) -> None:
+        self._inbox.put(lambda: action(self._node) if self._node else None)
 
     def _join(self, member: Member) -> None:
         check_size(replace(member, address=member.address or "x" * 39))
@@ -175,7 +178,7 @@ class Session:
                     for request in requests:
                         self._store.send(self._seal(request))
                     for event in events:
-                        self._tell(self._localize(event) if isinstance(event, Formed) else event)
+                        self._tell(self._localize(event))
         except StagewireError as error:
             self._tell(Lost(error))
         except Exception as error:  # With no heartbeats, the agent must not go on.
@@ -224,16 +227,7 @@ class Session:
                 return Done(request, revision, self._codec.open(request.key, value))
         return reply
 
-    def _localize(self, formed: Formed) -> Formed:
-        """A node that reaches the back end over loopback is on the back end's machine."""
-        if _is_loopback(server := self._store.route[1]):
-            return formed
-        members = (
-            replace(member, address=server) if _is_loopback(member.address) else member
-            for member in formed.members
-        )
-        return replace(formed, members=tuple(members))
-
-
-def _is_loopback(address: str) -> bool:
-    return address == "::1" or address.startswith("127.")
+    def _localize(self, event: Event) -> Event:
+        if not isinstance(event, Formed):
+            return event
+        return replace(event, members=routes.reachable(event.members, self._store.route[1]))

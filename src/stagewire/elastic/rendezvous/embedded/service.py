@@ -42,7 +42,7 @@ _MEMORY = 3600.0
 #: Replies that may wait for one client. Beyond that its watch is dropped, which it will notice.
 _BACKLOG = 20_000
 
-_Stream = grpc.aio.ServicerContext
+_Stream = grpc.aio.ServicerContext[wire.Request, wire.Reply]
 
 
 class PortTakenError(RendezvousError):
@@ -115,7 +115,7 @@ class Service:
                 client.post(store.Closing())
             with suppress(TimeoutError):
                 async with asyncio.timeout(patience):
-                    while self._clients:
+                    while any(client.counts for client in self._clients):
                         self._emptied.clear()
                         await self._emptied.wait()
         await server.stop(None)
@@ -194,6 +194,11 @@ class _Client:
         self._serial = 0
         #: The key and revision of the client's entry.
         self._entry: tuple[str, str] | None = None
+
+    @property
+    def counts(self) -> bool:
+        """Not if its entry is gone: the stream of a machine that lost power stays open."""
+        return self._entry is None or self._entry[0] in self._table.items
 
     async def attend(self, stream: _Stream) -> None:
         loop = asyncio.get_running_loop()
