@@ -154,6 +154,25 @@ def test_an_overflow_in_one_stage_of_one_replica_skips_the_update_everywhere():
     torch.testing.assert_close(got, weights_of(model) | {"losses": torch.stack(losses).detach()})
 
 
+def test_scaling_saves_gradients_that_float16_would_lose():
+    model, (x, y) = mlp(), regression()
+
+    def tiny_loss(output, target):
+        return F.mse_loss(output.float(), target) * 1e-8
+
+    def body(pipe):
+        scaler = pipe.grad_scaler(init_scale=2.0**28)
+        with torch.autocast("cpu", torch.float16):
+            pipe.step(x, target=y)
+        scaler.unscale_(torch.optim.SGD(pipe.parameters()))
+        return {name: weight.grad for name, weight in pipe.named_parameters()}
+
+    got = merged(on_pipeline(model, 2, body, loss_fn=tiny_loss, schedule="zb-h1", microbatches=4))
+    tiny_loss(model(x), y).backward()
+    wanted = {name: weight.grad for name, weight in model.named_parameters()}
+    torch.testing.assert_close(got, wanted, rtol=0.01, atol=1e-11)
+
+
 def join(rank, size):
     return Streams.join("pipeline", rank=rank, world_size=size)
 

@@ -60,11 +60,10 @@ class Peers:
 
     def sum(self, tensor: Tensor) -> None:
         """In place. Every replica gets the same bits."""
-        work = self._backend.allreduce(
-            [torch.view_as_real(tensor) if tensor.is_complex() else tensor]
-        )
+        real = torch.view_as_real(tensor) if tensor.is_complex() else tensor
         try:
-            work.wait()
+            # A name for the work would keep its sockets open for as long as an error's traceback.
+            self._backend.allreduce([real]).wait()
         except RuntimeError as error:
             deadline = time.monotonic() + _LONGEST_EXPLANATION
             while time.monotonic() < deadline:
