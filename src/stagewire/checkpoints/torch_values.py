@@ -2,6 +2,7 @@
 
 import ctypes
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -57,41 +58,47 @@ def bytes_of(tensor: Tensor) -> memoryview:
 def entry_of(value: Any, name: str) -> Entry:
     """Copies nothing, so the value must not change until it is written."""
     arrays: dict[str, Array] = {}
+    return Entry(encode(value, name, partial(_encode_other, arrays)), arrays)
 
-    def other(value: Any, name: str) -> Any:
-        if isinstance(value, Tensor):
-            return tensor(value.detach(), name)
-        if isinstance(value, torch.Size):
-            return {"size": list(value)}
-        if isinstance(value, torch.dtype | torch.device):
-            return {type(value).__name__: str(value).removeprefix("torch.")}
-        if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufc":
-            if isinstance(value, np.generic):
-                return encode(value.item(), name, other)
-            return {"ndarray": tensor(torch.from_numpy(value.copy()), name)}
-        return NotImplemented
 
-    def tensor(value: Tensor, name: str) -> Any:
-        if value.is_sparse:
-            # Not coalesced: that would change the order of later sums.
-            parts = tensor(value._indices(), f"{name}/indices"), tensor(value._values(), name)
-            return {"sparse": [*parts, list(value.shape)]}
-        if value.layout in (torch.sparse_csr, torch.sparse_csc):
-            layout = str(value.layout).removeprefix("torch.")
-            return {"compressed": [tensor(value.to_sparse_coo(), name), layout]}
-        if value.dtype in (torch.complex32, torch.complex128):
-            return {"pairs": tensor(torch.view_as_real(value.resolve_conj()), name)}
-        if not is_plain(value) or value.dtype not in _NAMES:
-            raise CheckpointError(
-                f"cannot save {name}: safetensors cannot hold a {type(value).__name__} of "
-                f"{value.dtype}, {value.layout}, on {value.device}"
-            )
-        while name in arrays:  # The keys 1 and "1" read the same.
-            name += "'"
-        arrays[name] = Array(_NAMES[value.dtype], tuple(value.shape), lambda: bytes_of(value))
-        return {"tensor": name}
+def _encode_other(arrays: dict[str, Array], value: Any, name: str) -> Any:
+    if isinstance(value, Tensor):
+        return _encode_tensor(arrays, value.detach(), name)
+    if isinstance(value, torch.Size):
+        return {"size": list(value)}
+    if isinstance(value, torch.dtype | torch.device):
+        return {type(value).__name__: str(value).removeprefix("torch.")}
+    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufc":
+        if isinstance(value, np.generic):
+            return entry_of(value.item(), name).value
+        return {"ndarray": _encode_tensor(arrays, torch.from_numpy(value.copy()), name)}
+    return NotImplemented
 
-    return Entry(encode(value, name, other), arrays)
+
+def _encode_tensor(arrays: dict[str, Array], value: Tensor, name: str) -> Any:
+    if value.is_sparse:
+        # Not coalesced: that would change the order of later sums.
+        indices = _encode_tensor(arrays, value._indices(), f"{name}/indices")
+        values = _encode_tensor(arrays, value._values(), f"{name}/values")
+        return {"sparse": [indices, values, list(value.shape)]}
+    if value.layout in (torch.sparse_csr, torch.sparse_csc):
+        layout = str(value.layout).removeprefix("torch.")
+        return {"compressed": [_encode_tensor(arrays, value.to_sparse_coo(), name), layout]}
+    if value.dtype in (torch.complex32, torch.complex128):
+        return {"pairs": _encode_tensor(arrays, torch.view_as_real(value.resolve_conj()), name)}
+    if not is_plain(value) or value.dtype not in _NAMES:
+        raise CheckpointError(
+            f"cannot save {name}: safetensors cannot hold a {type(value).__name__} of "
+            f"{value.dtype}, {value.layout}, on {value.device}"
+        )
+    while name in arrays:  # The keys 1 and "1" read the same.
+        name += "'"
+    arrays[name] = Array(_NAMES[value.dtype], tuple(value.shape), partial(bytes_of, value))
+    return {"tensor": name}
+
+
+def outline(stored: Stored) -> Tensor:
+    return torch.empty(stored.shape, dtype=DTYPES[stored.dtype], device="meta")
 
 
 def read_tensor(stored: Stored) -> Tensor:
@@ -136,9 +143,9 @@ class ItemReader:
         plain = isinstance(value, dict) and "tensor" in value
         return self._find(value["tensor"]) if plain else None
 
-    def read(self, entry: str, tensor: Callable[[Stored], Tensor] = read_tensor) -> Any:
+    def read(self, entry: str) -> Any:
         builders: dict[str, Callable[[Any], Any]] = {
-            "tensor": lambda name: tensor(self._find(name)),
+            "tensor": lambda name: read_tensor(self._find(name)),
             "sparse": lambda parts: torch.sparse_coo_tensor(*parts, check_invariants=True),
             "compressed": lambda parts: parts[0].to_sparse(layout=getattr(torch, parts[1])),
             "pairs": torch.view_as_complex,

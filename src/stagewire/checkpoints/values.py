@@ -17,33 +17,36 @@ _COLLECTIONS = {"tuple": tuple, "set": set, "frozenset": frozenset}
 
 def encode(value: Any, name: str, other: Callable[[Any, str], Any]) -> Any:
     """`other(value, name)` encodes what plain Python lacks, or returns `NotImplemented`."""
-
-    def visit(value: Any, name: str) -> Any:
-        if value is None or type(value) in (bool, int, str):
-            return value
-        if type(value) is float:
-            return value if math.isfinite(value) else {"float": repr(value)}
-        if (encoded := other(value, name)) is not NotImplemented:
-            return encoded
-        if type(value) is complex:
-            return {"complex": repr(value)}
-        if type(value) is bytes:
-            return {"bytes": base64.b64encode(value).decode()}
-        if isinstance(value, dict):
-            pairs = [[visit(k, name), visit(v, f"{name}/{k}")] for k, v in value.items()]
-            return {"counter" if isinstance(value, Counter) else "dict": pairs}
-        if type(value) in (list, *_COLLECTIONS.values()):
-            members = [visit(member, f"{name}/{i}") for i, member in enumerate(value)]
-            return members if type(value) is list else {type(value).__name__: members}
-        raise CheckpointError(
-            f"cannot save {name}, a {type(value).__qualname__}: a checkpoint pickles nothing, and "
-            "holds only tensors, numbers, strings, bytes, and lists, tuples, sets and dicts of them"
-        )
-
     try:
-        return visit(value, name)
+        return _encode(value, name, other)
     except RecursionError:
         raise CheckpointError(f"cannot save {name}: it contains itself") from None
+
+
+def _encode(value: Any, name: str, other: Callable[[Any, str], Any]) -> Any:
+    if value is None or type(value) in (bool, int, str):
+        return value
+    if type(value) is float:
+        return value if math.isfinite(value) else {"float": repr(value)}
+    if (encoded := other(value, name)) is not NotImplemented:
+        return encoded
+    if type(value) is complex:
+        return {"complex": repr(value)}
+    if type(value) is bytes:
+        return {"bytes": base64.b64encode(value).decode()}
+    if isinstance(value, dict):
+        pairs = [
+            [_encode(key, name, other), _encode(member, f"{name}/{key}", other)]
+            for key, member in value.items()
+        ]
+        return {"counter" if isinstance(value, Counter) else "dict": pairs}
+    if type(value) in (list, *_COLLECTIONS.values()):
+        members = [_encode(member, f"{name}/{i}", other) for i, member in enumerate(value)]
+        return members if type(value) is list else {type(value).__name__: members}
+    raise CheckpointError(
+        f"cannot save {name}, a {type(value).__qualname__}: a checkpoint pickles nothing, and "
+        "holds only tensors, numbers, strings, bytes, and lists, tuples, sets and dicts of them"
+    )
 
 
 def decode(encoded: Any, others: Mapping[str, Callable[[Any], Any]]) -> Any:

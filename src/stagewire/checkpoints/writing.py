@@ -108,7 +108,7 @@ class Draft:
     def commit(self, items: dict[str, Item], exports: Mapping[str, bytes] | None = None) -> None:
         """Make this the checkpoint.
 
-        `exports` are small files for other programs to find at the top of the directory. They move
+        `exports` are files for other programs to find at the top of the directory. They move
         there, in order, after the manifest and before the old folder goes, so they too always
         describe a whole save. The folder keeps a copy of each, to tell it from a user's file.
         """

@@ -27,9 +27,9 @@ from stagewire.checkpoints.torch_optimizers import optimizer_part, prepare_optim
 from stagewire.checkpoints.torch_values import ItemReader
 from stagewire.checkpoints.writing import join_parts
 from stagewire.pipeline.errors import Refusal
+from stagewire.pipeline.exports import check_directory, exports
 from stagewire.pipeline.group import Group
 from stagewire.pipeline.refusing import SHARING, on_all, open_on_all
-from stagewire.pipeline.sources import huggingface
 from stagewire.pipeline.weight import Weight
 from stagewire.transport import Streams
 
@@ -61,8 +61,10 @@ class Storage:
         layers: Mapping[str, int] | None = None,
     ) -> None:
         self._model, self._group = model, group
-        self._slots = slots_of(model)
-        self._metadata = getattr(model.state_dict(keep_vars=True), "_metadata", None)
+        # Only the keys matter here, so hooks may read the stubs of other stages' weights.
+        with torch._C.DisableTorchFunctionSubclass():
+            self._slots = slots_of(model)
+            self._metadata = getattr(model.state_dict(keep_vars=True), "_metadata", None)
         holders = {id(w.tensor): w.stages for w in chain(parameters, buffers)}
         self._stages = {
             slot: holders.get(id(slot.weight)) or (_stage_of(slot.path, layers or {}, group),)
@@ -86,7 +88,7 @@ class Storage:
             parts.update(self._parts(optimizers, steps))
             if group.rank == 0:
                 drafts.append(stack.enter_context(Draft(directory)))
-                huggingface.check_directory(self._model, drafts[0])
+                check_directory(self._model, drafts[0])
             sizes = {
                 (item, name): sum(array.nbytes for array in entry.arrays.values())
                 for item, part in parts.items()
@@ -104,7 +106,7 @@ class Storage:
         def commit() -> None:
             for draft in drafts:
                 items = join_parts(records)
-                draft.commit(items, huggingface.exports(self._model, draft, items["model"]))
+                draft.commit(items, exports(self._model, draft, items["model"]))
             stack.close()  # Another rank's next move may be to take the lock.
 
         with ExitStack() as stack:
@@ -147,7 +149,6 @@ class Storage:
         """A copy of the whole model's state on the CPU of each of `ranks`; empty on the others."""
         group, everyone = self._group, range(self._group.size)
         chosen = everyone if ranks is None else [ranks] if isinstance(ranks, int) else list(ranks)
-        group.agree("state_dict")
         if any(theirs != set(chosen) for theirs in group.gather(set(chosen))):
             raise Refusal("every rank must pass the same ranks to state_dict")
         if not set(chosen) <= set(everyone):
@@ -196,7 +197,6 @@ class Storage:
 
     def _begin(self, call: str, optimizer: Optimizers) -> dict[str, Optimizer]:
         """The optimizers by item name, once it is clear that no rank forgot its own."""
-        self._group.agree(call)
         listed = list(optimizer) if isinstance(optimizer, list | tuple) else [optimizer]
 
         def check() -> tuple[bool, bool]:

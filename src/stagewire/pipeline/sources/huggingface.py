@@ -1,26 +1,22 @@
-"""What is particular to transformers: its saved names, and the files `from_pretrained` looks for.
+"""What is particular to transformers: the names and layouts in which it saves weights.
 
 transformers is no dependency. A model can be one of its own only if the user has imported it.
 """
 
 import copy
-import json
 import re
 import sys
 from collections.abc import Callable, Mapping
 from functools import lru_cache, partial
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-from stagewire.checkpoints import CheckpointError, Draft
+from stagewire.checkpoints import CheckpointError
 from stagewire.checkpoints.errors import some
-from stagewire.checkpoints.manifest import Item
 from stagewire.checkpoints.tensor_file import Stored
-from stagewire.checkpoints.torch_values import DTYPES, read_tensor
-from stagewire.pipeline.sources import adapters
-from stagewire.pipeline.sources.files import INDEX, SINGLE, Recipe, SavedWeights
+from stagewire.checkpoints.torch_values import outline, read_tensor
+from stagewire.pipeline.sources.files import Recipe, SavedWeights
 
 # Buffers that older releases saved with every model that had them.
 _ONCE_SAVED = (r"rotary_emb\.inv_freq$", r"(^|\.)position_ids$")
@@ -77,55 +73,14 @@ def translate(model: Any, saved: SavedWeights, names: Mapping[str, Any]) -> dict
 
     for target, sources in conversions.items():
         try:
-            outlines = convert(target, _outline)
+            outlines = convert(target, outline)
         except (RuntimeError, ValueError, KeyError, IndexError) as error:
             raise CheckpointError(
                 f"{saved.path} does not fit the model: transformers cannot make {target} from "
                 f"{some(recipe.name for _, recipe in sources)}: {error}"
             ) from error
         inputs = [recipe.inputs[0] for _, recipe in sources]
-        for name, outline in outlines.items():
+        for name, form in outlines.items():
             value = partial(converted, target, name)
-            recipes[name] = Recipe(name, inputs, value, tuple(outline.shape), outline.dtype)
+            recipes[name] = Recipe(name, inputs, value, tuple(form.shape), form.dtype)
     return recipes
-
-
-def _outline(stored: Stored) -> Tensor:
-    return torch.empty(stored.shape, dtype=DTYPES[stored.dtype], device="meta")
-
-
-def check_directory(model: nn.Module, draft: Draft) -> None:
-    if _exported(model) is not None:
-        for name in filter(draft.is_foreign, (SINGLE, INDEX)):
-            raise CheckpointError(
-                f"{draft.directory} already holds a {name}, which from_pretrained would load in "
-                "place of this save: choose another directory, or remove that file"
-            )
-
-
-def exports(model: nn.Module, draft: Draft, item: Item) -> dict[str, bytes]:
-    """The files with which `from_pretrained` opens the checkpoint's directory."""
-    if (pretrained := _exported(model)) is None:
-        return {}
-    config = copy.deepcopy(pretrained.config)
-    config.architectures = [type(pretrained).__name__]
-    config.dtype = pretrained.dtype
-    vars(config).pop("transformers_weights", None)
-    files = {"config.json": config.to_json_string()}
-    if pretrained.can_generate():
-        files["generation_config.json"] = pretrained.generation_config.to_json_string()
-    shards = {
-        tensor: f"{draft.folder.name}/{file}"
-        for file, seal in item["files"].items()
-        for tensor in seal["tensors"]
-    }
-    size = sum(seal["size"] for seal in item["files"].values())
-    files[INDEX] = json.dumps({"metadata": {"total_size": size}, "weight_map": shards}, indent=2)
-    return {name: text.encode() for name, text in files.items()}
-
-
-def _exported(model: nn.Module) -> Any:
-    """With adapters inside, `from_pretrained` would not know the names, and start them afresh."""
-    model = model._modules.get("_orig_mod") or model
-    adapted = any(adapters.wrapped_child(module) for module in model.modules())
-    return model if is_pretrained(model) and not adapted else None

@@ -147,23 +147,23 @@ class _Exchange(TorchFunctionMode):
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         used: dict[int, Tensor] = {}
-
-        def exchange(value: Any) -> Any:
-            if type(value) in (list, tuple):
-                return type(value)(map(exchange, value))
-            if (key := id(value)) not in self._weights:
-                return value
-            if key in self._writable:
-                return self._values[key]
-            if key not in self._scratch:
-                known = self._values.get(key, value)
-                copy = _unset(known) if known.is_meta else known.detach().to("cpu", copy=True)
-                self._scratch[key] = copy
-            return used.setdefault(key, self._scratch[key])
-
-        args, kwargs = exchange(args), {k: exchange(v) for k, v in (kwargs or {}).items()}
+        args = self._exchange(args, used)
+        kwargs = {name: self._exchange(value, used) for name, value in (kwargs or {}).items()}
         self._scratch = used or self._scratch
         return func(*args, **kwargs)
+
+    def _exchange(self, value: Any, used: dict[int, Tensor]) -> Any:
+        if type(value) in (list, tuple):
+            return type(value)(self._exchange(member, used) for member in value)
+        if (key := id(value)) not in self._weights:
+            return value
+        if key in self._writable:
+            return self._values[key]
+        if key not in self._scratch:
+            known = self._values.get(key, value)
+            copy = _unset(known) if known.is_meta else known.detach().to("cpu", copy=True)
+            self._scratch[key] = copy
+        return used.setdefault(key, self._scratch[key])
 
 
 @contextmanager
