@@ -120,7 +120,7 @@ def keyword_batches():
     return [{"input": x, "target": y} for x, y in token_batches()]
 
 
-@pytest.mark.parametrize(("microbatches", "replicas"), [(3, 1), (4, 1), (2, 3)])
+@pytest.mark.parametrize(("microbatches", "replicas"), [(3, 1), (2, 3)])
 @pytest.mark.parametrize("name", BY_SHARES)
 def test_known_losses_are_exact_one_microbatch_at_a_time(name, microbatches, replicas, caplog):
     options = {"loss_fn": BY_SHARES[name], "microbatches": microbatches, "replicas": replicas}

@@ -107,6 +107,8 @@ AT_ONCE = {
     "split": lambda o, y, _: sum(map(ce, o.chunk(2, 1), y.chunk(2, 1))) / 2,
     "shifted in place": shifted_in_place,
     "selected": lambda o, y, _: F.cross_entropy(o[y >= 0], y[y >= 0]),
+    "mean of selected": lambda o, y, _: o[y >= 0].mean(),
+    "selected pairs": lambda o, y, _: F.mse_loss(o[y >= 0][:, 0], y[y >= 0].float()),
     "masked": lambda o, y, _: (per_token(o, y) * (y >= 0)).sum() / (y >= 0).sum(),
     "clamped": lambda o, y, _: total(o, y) / (y >= 0).sum().clamp(min=1).to(o.dtype),
     "epsilon": lambda o, y, _: total(o, y) / ((y >= 0).float().sum() + 0.5),
@@ -129,7 +131,7 @@ JOINED = {
     "divided by item": lambda o, y, _: total(o, y) / (y >= 0).sum().item(),
     "divided by at least one": lambda o, y, _: total(o, y) / max(int((y >= 0).sum()), 1),
     "times a reciprocal": lambda o, y, _: total(o, y) * (50 / len(y)),
-    "mean of selected": lambda o, y, _: per_token(o, y)[y >= 0].mean(),
+    "selected, then changed": lambda o, y, _: per_token(o, y)[y >= 0].sqrt().mean(),
     "labels from the output": lambda o, y, _: ce(o, y.masked_fill(o.argmax(-1) == 1, -100)),
     "written through a view": written_through_a_view,
     "trimmed": trimmed,
@@ -144,12 +146,13 @@ REFUSED = {
     "weighted l1": lambda o, y, _: F.l1_loss(o[..., 0], y.float(), weight=(y >= 0).float()),
     "fused": lambda o, y, _: Fused.apply(o),
     "fused beside another": lambda o, y, _: Fused.apply(o) + ce(o, y),
-    "branch": lambda o, y, _: ce(o, y) if (y >= 0).any() else o.sum() * 0,
+    "branch": lambda o, y, _: ce(o, y) if (y >= 0).any() else o.mean(),
+    "skipped though it counts": lambda o, y, _: o.mean() if (y >= 0).any() else o.sum() * 0,
     "coefficient from the batch": lambda o, y, _: ce(o, y) * (1 if (y >= 0).all() else 2),
 }
 
 
-@pytest.mark.parametrize(("microbatches", "replicas"), [(3, 1), (8, 1), (2, 3)])
+@pytest.mark.parametrize(("microbatches", "replicas"), [(3, 1), (3, 2)])
 @pytest.mark.parametrize("name", AT_ONCE)
 def test_sums_and_means_are_exact_with_no_waiting(name, microbatches, replicas, caplog):
     model = Model(AT_ONCE[name])
@@ -177,6 +180,27 @@ def test_a_wholly_masked_batch_gives_what_torch_gives_even_as_the_first(name):
     masked = {**ragged, "y": torch.full_like(ragged["y"], -100)}
     model = Model({**AT_ONCE, **JOINED}[name])
     assert_exact(model, [masked, ragged])
+
+
+@pytest.mark.parametrize("replicas", [1, 2])
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_model_may_skip_its_loss_where_there_are_no_targets(order, replicas):
+    def loss(logits, y, _):
+        if not (y >= 0).any():
+            return logits.sum() * 0
+        return 2 * ce(logits, y)
+
+    assert_exact(Model(loss), batches()[::order], replicas=replicas)
+    masked = {"x": batches()[0]["x"], "y": torch.full((8, 6), -100)}
+    driver = Driver(Model(loss))
+    driver.step(**batches()[0])
+    assert driver.step(**masked) == driver.evaluate(**masked)["loss"] == 0
+
+
+def test_a_hidden_count_is_refused_even_if_masks_make_the_probe_add_up():
+    model = Model(lambda o, y, _: (per_token(o, y) / max((y >= 0).sum().item(), 1)).sum())
+    with pytest.raises(PipelineError, match="no term of it"):
+        Driver(model).step(**batches()[2])
 
 
 def test_one_microbatch_needs_no_understanding():

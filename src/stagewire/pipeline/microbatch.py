@@ -110,8 +110,8 @@ class Batch:
     def form(self) -> Hashable:
         """What may choose a path through the model: names, flags and types, but no sizes."""
         args, keywords = self._passed
-        named = {**dict(enumerate(args)), **(keywords or {})}
-        flags = [(k, v if isinstance(v, bool | str) else type(v)) for k, v in named.items()]
+        named = [*enumerate(args), *(keywords or {}).items()]
+        flags = [(k, v if isinstance(v, bool | str) else type(v)) for k, v in named]
         return frozenset(flags), tuple([(t.dtype, t.ndim) for t in self._inputs.tensors])
 
     def fingerprint(self) -> int:

@@ -67,11 +67,11 @@ class Formula:
             *[(term.key, term.rule) for term in self.terms],
             *[keys[part] for part in self._history],
         ]
-        wanted = {key for key, rule in findings.rules.items() if _is_over_batch(key, rule)}
+        wanted = findings.sums()
         if missing := wanted - set(keys.values()):
             raise refusal(
-                f"its term at {min(missing)[0]} was there in eval mode, but is now gone or hidden "
-                "in an autograd.Function"
+                f"its term at {min(missing)[0]} was there in eval mode, but is now skipped or "
+                "hidden in an autograd.Function"
             )
         if not any(term.key in wanted for term in self.terms):
             sites = ", ".join(sorted({term.key[0] for term in self.terms if term.scalar in cut}))
@@ -109,8 +109,12 @@ class Formula:
         return [0.0 if leaf.grad is None else leaf.grad.item() for leaf in leaves]
 
 
-def _is_over_batch(key: Key, rule: Rule | None) -> bool:
-    return key[1] in (Kind.SUM.value, Kind.OPAQUE.value) and rule in (Rule.SUM, Rule.MEAN)
+def is_blank(root: Scalar, findings: Findings) -> bool:
+    """Whether the model skipped its loss, as some do for a batch with no targets."""
+    if root.number():
+        return False
+    sums = findings.sums()
+    return bool(sums) and sums.isdisjoint(keyed(root.history()).values())
 
 
 def _unprobed_rule(part: Scalar) -> Rule | None:

@@ -83,7 +83,7 @@ class Joined:
             ]
             try:
                 output = put_together(skeleton, tensors)
-                loss = one_element(self._function(output, join_targets(targets)))
+                loss = one_element(self._function(output, join_targets(targets, own.targets)))
             except _Needed as needed:
                 used.append(needed.args[0])
             else:
@@ -139,10 +139,12 @@ def one_skeleton(skeletons: set[Skeleton]) -> Skeleton:
     return next(iter(skeletons))
 
 
-def join_targets(targets: Sequence[Any]) -> Any:
-    if targets[0] is None:
-        return None
-    skeletons, rows = zip(*map(take_apart, targets), strict=True)
-    columns = zip(*rows, strict=True)
-    joined = [torch.cat([t.to(c[0].device) for t in c]) if c[0].ndim else c[0] for c in columns]
-    return put_together(skeletons[0], joined)
+def join_targets(targets: Sequence[Any], own: Sequence[Any] = ()) -> Any:
+    """Other replicas' targets move to the devices of this one's `own`."""
+    skeleton, models = take_apart((own or targets)[0])
+    columns = zip(*[take_apart(target)[1] for target in targets], strict=True)
+    joined = [
+        torch.cat([tensor.to(model.device) for tensor in column]) if model.ndim else model
+        for model, column in zip(models, columns, strict=True)
+    ]
+    return put_together(skeleton, joined)

@@ -26,16 +26,12 @@ def find_loss(output: Any) -> Tensor | None:
 
 def require_loss(output: Any, target: Any = None) -> Tensor:
     if (loss := find_loss(output)) is None:
-        raise no_loss()
+        raise TypeError(
+            "there is no loss to compute: pass loss_fn= to Pipeline, or call the model so that it "
+            "returns its own (a Hugging Face model needs labels=). That is a scalar: the output, "
+            'output.loss, output["loss"], or the only scalar in a tuple.'
+        )
     return loss
-
-
-def no_loss() -> TypeError:
-    return TypeError(
-        "there is no loss to compute: pass loss_fn= to Pipeline, or call the model so that it "
-        "returns its own (a Hugging Face model needs labels=). That is a scalar: the output, "
-        'output.loss, output["loss"], or the only scalar in a tuple.'
-    )
 
 
 def _is_scalar(value: Any) -> bool:
@@ -53,7 +49,9 @@ class Outputs(Collector):
         self._pieces: list[tuple[int, Skeleton, list[Tensor]]] = []
 
     def watching(self, microbatch: int, call: Call) -> AbstractContextManager[Any]:
-        return (self._loss or super()).watching(microbatch, call)
+        if self._loss is None:
+            return super().watching(microbatch, call)
+        return self._loss.watching(microbatch, call)
 
     def forward(self, microbatch: int, output: Any) -> None:
         skeleton, tensors = take_apart(output)
@@ -75,11 +73,12 @@ class Outputs(Collector):
             return None
         loss_place = next(place for part, place in parts if part)
         sizes, skeletons, rows = zip(*pieces, strict=True)
+        devices = [tensor.device for tensor in (self._pieces or pieces)[0][2]]
         skeleton = one_skeleton(set(skeletons))
         tensors = [
             loss.reshape(column[0].shape)
             if loss is not None and place == loss_place
-            else _join(column, sizes)
+            else _join([tensor.to(devices[place]) for tensor in column], sizes)
             for place, column in enumerate(zip(*rows, strict=True))
         ]
         return put_together(skeleton, tensors)
@@ -89,7 +88,6 @@ def _join(column: Sequence[Tensor], sizes: Sequence[int]) -> Tensor:
     first = column[0]
     if len(column) == 1:
         return first
-    column = [tensor.to(first.device) for tensor in column]
     if all(tensor.ndim for tensor in column):
         each = first.shape[0] // sizes[0]
         # A table with a row for each token, such as router logits, has several for each sample.

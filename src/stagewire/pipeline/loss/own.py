@@ -8,12 +8,13 @@ they wait until every micro-batch's terms are known.
 
 import math
 from contextlib import AbstractContextManager
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from stagewire.pipeline.loss.formula import Formula, Term, refusal
+from stagewire.pipeline.loss.formula import Formula, Term, is_blank, refusal
 from stagewire.pipeline.loss.output import require_loss
 from stagewire.pipeline.loss.probe import Findings, Rule
 from stagewire.pipeline.loss.protocol import (
@@ -65,10 +66,11 @@ class OwnLoss(StepLoss):
         self._amounts: list[list[float]] = []
         self._predicted: dict[int, list[float]] = {}
         self._roots: dict[int, list[tuple[int, Tensor, float]]] = {}
+        self._blanks: dict[int, Tensor] = {}
         self._derivatives: list[float] = []
         self._samples = 0
         self._totals: list[Tensor] | None = None
-        self._had_gradient = False
+        self._trained: set[int] = set()
         if training and not batch.sizes:  # The others cannot wait for this one to reach `finish`.
             self.joined = any(self._gather(False))
             self._gather(None)
@@ -87,42 +89,46 @@ class OwnLoss(StepLoss):
                 raise refusal("it has none in eval mode, where it could be checked")
             return
         loss = require_loss(output)
-        formula = Formula(self._tape.finish(loss), self._findings)
-        if self._formula is None:
-            self._begin(formula, loss)
-        elif formula.signature != self._formula.signature:
-            raise refusal(f"it is computed differently in micro-batches 0 and {microbatch}")
-        self._take(microbatch, formula)
+        root, formula = self._tape.finish(loss), None
+        if is_blank(root, self._findings):
+            self._blanks[microbatch], self._roots[microbatch] = loss.detach().reshape(()), []
+        else:
+            formula = Formula(root, self._findings)
+            if self._formula is None:
+                self._begin(formula, loss)
+            elif formula.signature != self._formula.signature:
+                raise refusal(f"it is computed differently in micro-batch {microbatch}")
+            self._take(microbatch, formula)
         if self._training and microbatch == 0:
             self._plan(formula)
         if self.joined and microbatch == len(self._batch.sizes) - 1:
-            self._totals = self._settle(formula)
-            self._derivatives = formula.derivatives(self._totals)
-        formula.forget_tensors()
+            self._totals = self._settle()
+            if self._formula is not None:
+                self._derivatives = self._formula.derivatives(self._totals)
+        if formula is not None:
+            formula.forget_tensors()
 
     def seeds(self, microbatch: int) -> Seeds:
-        assert self._formula is not None
-        share = self._batch.sizes[microbatch] / self._samples
         roots, seeds = [], []
         for index, root, factor in self._roots.pop(microbatch):
-            weight = 1.0 if self._formula.terms[index].rule in _ADDED else share
+            assert self._formula is not None
+            is_added = self._formula.terms[index].rule in _ADDED
+            weight = 1.0 if is_added else self._batch.sizes[microbatch] / self._samples
             seed = torch.full_like(root, self._derivatives[index] * weight * factor)
             roots.append(root)
             seeds.append(seed if self._scale is None else self._scale(seed))
         return roots, seeds
 
     def finish(self) -> Tensor | None:
-        value = None
-        if self._formula is not None:
-            if self._training and not self._had_gradient:
-                raise trained_nothing()
-            value = self._formula.value(self._totals or self._settle(self._formula)).to(self._like)
-        elif self._totals is None:
-            self._gather(None)
-        found = [other for other in self._gather(value) if other is not None]
+        if self._training and self._formula is not None and not self._trained:
+            raise trained_nothing()
+        totals = self._settle() if self._totals is None else self._totals
+        value = None if self._formula is None else self._formula.value(totals).to(self._like)
+        values, blanks = zip(*self._gather((value, [*self._blanks.values()][:1])), strict=True)
+        found = [v for v in (value, *values, *chain(*blanks)) if v is not None]
         if self._training and not found:
             raise ValueError("the batch is empty on every replica")
-        return found[0] if value is None and found else value
+        return found[0] if found else None
 
     def _begin(self, formula: Formula, loss: Tensor) -> None:
         self._formula, self._like = formula, loss.new_empty(())
@@ -167,10 +173,13 @@ class OwnLoss(StepLoss):
                     "depends on more than that micro-batch's own samples"
                 )
         self._roots[microbatch] = roots
-        self._had_gradient |= bool(roots)
+        self._trained.update([index for index, _, _ in roots])
 
-    def _plan(self, formula: Formula) -> None:
+    def _plan(self, formula: Formula | None) -> None:
         """Joint. Finds the derivatives now if every replica can predict what they depend on."""
+        if formula is None:
+            self.joined = any(self._gather(True))
+            return
         predicted = {
             index: amounts
             for index, term in enumerate(formula.terms)
@@ -192,18 +201,39 @@ class OwnLoss(StepLoss):
         sizes, recipes = self._batch.sizes, self._tape.recipes
         if term.scalar.trains():
             return None
-        by_size = term.rule is Rule.CONSTANT or (
-            term.rule is Rule.SIZE and not self._tape.irregular
-        )
+        is_size = term.rule is Rule.SIZE and not self._tape.reads.any
+        by_size = is_size or term.rule is Rule.CONSTANT
         if by_size or len(sizes) == 1:
             return [first * size / sizes[0] for size in sizes]
-        if term.rule is not Rule.SUM or term.scalar.recipe is None or recipes is None:
+        if term.rule not in _ADDED or term.scalar.recipe is None or recipes is None:
             return None
         rest = recipes.predict(term.scalar.recipe, self._batch)
         return None if rest is None else [first, *rest]
 
-    def _settle(self, formula: Formula) -> list[Tensor]:
-        return self._total(formula, dict(enumerate(self._amounts)))
+    def _settle(self) -> list[Tensor]:
+        """Joint. The totals, once every micro-batch has run."""
+        if self._formula is None:
+            self._gather(None)
+            return []
+        for microbatch in self._blanks:
+            self._fill_blank(self._formula, microbatch)
+        return self._total(self._formula, dict(enumerate(self._amounts)))
+
+    def _fill_blank(self, formula: Formula, microbatch: int) -> None:
+        """It adds nothing to sums over targets. What it would add to anything else is unknown."""
+        for index, term in enumerate(formula.terms):
+            predicted = self._predicted.get(index)
+            if term.rule is Rule.CONSTANT and index not in self._trained:
+                size = self._batch.sizes[microbatch]
+                self._amounts[index].append(self._first[index].item() * size)
+            elif term.rule is not Rule.SUM or (predicted and abs(predicted[microbatch]) > 1e-6):
+                raise refusal(f"it is skipped in micro-batch {microbatch}, whose samples count")
+        if not self._predicted:
+            self._notices.warn(
+                "blank",
+                "the model skipped its loss for a micro-batch and returned zero. That micro-batch "
+                "is taken to have no targets.",
+            )
 
     def _total(self, formula: Formula, amounts: dict[int, list[float]]) -> list[Tensor]:
         """Joint. Each term's value for the whole batch, or any value if it is not yet known."""
@@ -224,7 +254,7 @@ class OwnLoss(StepLoss):
                 total = total or first.item()  # If every count is zero, its floor stands.
             else:
                 total /= self._samples
-                is_fixed = term.rule is Rule.CONSTANT and index in self._predicted
+                is_fixed = term.rule is Rule.CONSTANT and index not in self._trained
                 if is_fixed and not _agree(term, total, first.item()):
                     raise refusal(_changes(term))
             totals.append(first.new_tensor(total))

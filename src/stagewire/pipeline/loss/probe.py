@@ -9,7 +9,7 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from typing import Any
 
@@ -24,7 +24,8 @@ from stagewire.pipeline.microbatch import Batch, Call
 Key = tuple[str, str, str, int]
 """Names one part of the formula in every call: its line, its kind, its function, and a number."""
 
-EXACT = 1e-6
+_EXACT = 1e-6
+_GROWING = (Kind.SUM, Kind.COUNT)
 
 
 class Rule(Enum):
@@ -50,6 +51,11 @@ class Findings:
     is_noisy: bool = False
     """If so, the rules rest on what the tape saw and not on the values."""
     rules: dict[Key, Rule | None] = field(default_factory=dict)
+
+    def sums(self) -> set[Key]:
+        """The parts that were shown to be sums or means over samples."""
+        kinds, rules = (Kind.SUM.value, Kind.OPAQUE.value), (Rule.SUM, Rule.MEAN)
+        return {key for key, rule in self.rules.items() if key[1] in kinds and rule in rules}
 
 
 def probe_rows(batch: Batch) -> list[list[int]]:
@@ -79,6 +85,7 @@ class Probe(Collector):
         self._findings = findings
         self._tapes: list[Tape] = []
         self._parts: list[dict[Key, Scalar]] = []
+        self._is_zero: list[bool] = []
         self._tolerance = 1e-4
 
     def watching(self, microbatch: int, call: Call) -> AbstractContextManager[Any]:
@@ -90,6 +97,7 @@ class Probe(Collector):
             tape = self._tapes[-1]
             keys = keyed(tape.finish(loss).history())
             self._parts.append({key: part for part, key in keys.items() if part.func is None})
+            self._is_zero.append(not loss.any())
             # Accelerators may round the operands of a float32 product to ten bits.
             floor = 0.0 if loss.device.type == "cpu" else 2e-3
             self._tolerance = max(self._tolerance, floor, 4 * tape.epsilon)
@@ -99,54 +107,69 @@ class Probe(Collector):
         findings.has_loss = len(self._parts) == len(self._sizes)
         if not findings.has_loss:
             return
-        columns = {
-            key: [parts[key] for parts in self._parts]
-            for key in self._parts[0]
-            if all(key in parts for parts in self._parts)
-        }
+        columns = {key: self._column(key) for key in self._parts[2]}
         findings.is_noisy = not all(
             self._agree(column, column[0].number(), column[3].number())
-            for column in columns.values()
+            for column in filter(None, columns.values())
         )
-        irregular = any(tape.irregular for tape in self._tapes)
         findings.rules = {key: None for parts in self._parts for key in parts}
-        findings.rules |= {key: self._rule(column, irregular) for key, column in columns.items()}
+        findings.rules |= {key: self._rule(column) for key, column in columns.items() if column}
 
-    def _rule(self, column: list[Scalar], irregular: bool) -> Rule | None:
-        part = column[0]
-        a, b, both, _ = values = [scalar.number() for scalar in column]
-        size_a, size_b, size_both, _ = self._sizes
-        if any(scalar.mixed for scalar in column):
-            return None  # It may add up on these samples by luck, such as a lack of padding.
-        grows = part.extent + column[1].extent == column[2].extent
-        is_empty = part.kind in (Kind.SUM, Kind.COUNT) and not any(values) and grows
+    def _column(self, key: Key) -> list[Scalar]:
+        """The part in each run, or nothing if one lacks it."""
+        both, column = self._parts[2][key], []
+        for parts, size, is_zero in zip(self._parts, self._sizes, self._is_zero, strict=True):
+            if key in parts:
+                column.append(parts[key])
+            elif is_zero:  # A model may skip its loss where there are no targets.
+                extent = both.extent * size // self._sizes[2]
+                value = 0.0 if both.kind in _GROWING else both.value
+                column.append(replace(both, value=value, extent=extent))
+            else:
+                return []
+        return column
+
+    def _rule(self, column: list[Scalar]) -> Rule | None:
+        part, is_noisy = column[0], self._findings.is_noisy
+        has_read = any(tape.reads.any for tape in self._tapes)
+        has_selected = any(tape.reads.has_selected for tape in self._tapes)
+        values = [scalar.number() for scalar in column]
+        excess = column[2].extent - column[0].extent - column[1].extent
+        # These may add up by luck: on samples with no padding, or to within a coarse rounding.
+        is_pairwise = excess > 0 and not (is_noisy and has_selected)
+        if is_pairwise or any(scalar.mixed for scalar in column):
+            return None
+        is_empty = part.kind in _GROWING and not any(values) and not excess
         if is_empty or all(scalar.is_floor for scalar in column):
             return Rule.SUM  # Everything was masked.
-        if all(math.isclose(a, value, rel_tol=EXACT) for value in values):
+        if all(math.isclose(values[0], value, rel_tol=_EXACT) for value in values):
             return Rule.CONSTANT
+        if is_noisy and part.kind is Kind.SUM:
+            return Rule.SUM if has_selected or not excess else None
+
         a, b, both, _ = [0.0 if scalar.is_floor else scalar.number() for scalar in column]
-        if self._agree(column, a + b, both) and (part.kind is not Kind.OPAQUE or (a and b)):
-            in_proportion = math.isclose(a * size_b, b * size_a, rel_tol=EXACT)
-            return Rule.SIZE if part.from_shape and in_proportion else Rule.SUM
-        if (
-            part.kind is Kind.NUMBER
-            and all(values)
-            and self._agree(column, 1 / a + 1 / b, 1 / both)
-        ):
-            return Rule.RECIPROCAL
-        if self._findings.is_noisy and part.kind is not Kind.OPAQUE:
-            return Rule.SUM if (grows and not part.from_shape) or irregular else None
-        # A mean over tokens passes for one over samples until a batch is padded, so this rule is
-        # only for sums where no count can have been hidden.
-        if part.kind is Kind.SUM and not irregular:
-            mean = (a * size_a + b * size_b) / size_both
-            return Rule.MEAN if self._agree(column, mean, both) else None
-        return None
+        size_a, size_b, size_both, _ = self._sizes
+        guesses = {Rule.SUM: a + b}
+        if part.kind is Kind.SUM:
+            guesses[Rule.MEAN] = (a * size_a + b * size_b) / size_both
+        elif part.kind is Kind.NUMBER and a * b > 0:
+            guesses[Rule.RECIPROCAL] = 1 / (1 / a + 1 / b)
+        rule = min(guesses, key=lambda rule: abs(guesses[rule] - both))
+        if not self._agree(column, guesses[rule], both):
+            return Rule.SUM if is_noisy and part.kind is Kind.COUNT else None
+        # A mean over tokens passes for one over samples until a batch is padded, and for a sum if
+        # one side is masked. So neither is believed where a count may be hidden.
+        if (rule is Rule.MEAN and has_read) or (part.kind is Kind.OPAQUE and not (a and b)):
+            return None
+        is_size = part.from_shape and not (part.kind is Kind.COUNT and has_selected)
+        if rule is Rule.SUM and is_size and math.isclose(a * size_b, b * size_a, rel_tol=_EXACT):
+            return Rule.SIZE
+        return rule
 
     def _agree(self, column: list[Scalar], ours: float, theirs: float) -> bool:
-        value = column[0].value
+        value = column[2].value
         is_rounded = isinstance(value, Tensor) and value.dtype.is_floating_point
         scale = max(max(abs(scalar.number()), scalar.magnitude) for scalar in column)
         if not is_rounded:
-            return math.isclose(ours, theirs, rel_tol=EXACT)
+            return math.isclose(ours, theirs, rel_tol=_EXACT)
         return abs(ours - theirs) <= self._tolerance * scale

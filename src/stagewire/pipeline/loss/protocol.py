@@ -83,7 +83,8 @@ class Shares:
         own = None
         if self._values:
             values = torch.stack(self._values).flatten()
-            own = (values * values.new_tensor(self._weights)).sum()
+            wide = values.to(torch.promote_types(values.dtype, torch.float32))
+            own = (wide * wide.new_tensor(self._weights)).sum().to(values.dtype)
         first, *others = [part for part in self._gather(own) if part is not None]
         device = first.device if own is None else own.device
         total: Tensor = sum([part.to(device) for part in others], first.to(device))

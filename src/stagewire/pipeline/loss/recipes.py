@@ -7,12 +7,13 @@ recorded on the first micro-batch, as a recipe, and repeated on the others' inpu
 
 from collections.abc import Sequence
 from functools import partial
-from operator import getitem
+from operator import getitem, mul
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from stagewire.pipeline.loss.reads import Reads
 from stagewire.pipeline.loss.reductions import names
 from stagewire.pipeline.loss.steps import Step, leaves, replay, substitute
 from stagewire.pipeline.microbatch import Batch, Call
@@ -25,10 +26,11 @@ _FACTORIES = names("arange empty eye full linspace ones scalar_tensor zeros")
 class Recipes:
     """How each tensor that depends on nothing but the inputs was made."""
 
-    def __init__(self, call: Call) -> None:
+    def __init__(self, call: Call, reads: Reads) -> None:
         self._steps: dict[int, tuple[Tensor, int, Step]] = {}
         self._inputs: dict[Step, tuple[int, torch.device]] = {}
-        self._read: set[Any] = set()
+        self._reads = reads
+        self._selections: dict[int, tuple[Tensor, Step]] = {}
         for place, tensor in enumerate(take_apart(tuple(call))[1]):
             if not tensor.is_inference():
                 self._inputs[self._add(tensor, Step())] = place, tensor.device
@@ -38,9 +40,17 @@ class Recipes:
         known = self._steps.get(id(tensor))
         return known[2] if known is not None and known[1] == tensor._version else None
 
-    def note_read(self, values: Any) -> None:
-        """Numbers that Python took from a tensor look like constants when they come back."""
-        self._read.update(leaves([values]))
+    def of_size(self, tensor: Tensor) -> Step | None:
+        """A recipe for how many elements it has, if a mask made from the inputs selected them."""
+        if id(tensor) in self._selections:
+            return self._selections[id(tensor)][1]
+        recipe = self.of(tensor) if self._reads.has_selected else None
+        return None if recipe is None else Step(torch.numel, (recipe,))
+
+    def note_indexing(self, index: Any, result: Tensor) -> None:
+        if (mask := self.of(index)) is not None and index.dtype is torch.bool:
+            size = Step(mul, (Step(torch.count_nonzero, (mask,)), result.shape[1:].numel()))
+            self._selections[id(result)] = result, size
 
     def prepare(
         self, name: str, func: Any, args: Any, kwargs: dict[str, Any], tensors: list[Tensor]
@@ -50,7 +60,7 @@ class Recipes:
             return None
         if not all(map(self.of, tensors)) or may_be_random(name) or kwargs.get("out") is not None:
             return None
-        if self._read and any(map(self._may_be_read, leaves((args, kwargs)))):
+        if self._reads.any and any(map(self._reads.may_have_given, leaves((args, kwargs)))):
             return None
         args, kwargs = substitute((args, kwargs), lambda value: self.of(value) or value)
         return Step(func, args, kwargs)
@@ -69,6 +79,7 @@ class Recipes:
 
     def forget_tensors(self) -> None:
         self._steps.clear()
+        self._selections.clear()
 
     def predict(self, recipe: Step, batch: Batch) -> list[float] | None:
         """The count for each micro-batch after the first, or None if the recipe fails on one."""
@@ -84,10 +95,6 @@ class Recipes:
         except (RuntimeError, IndexError):  # Some other size was built in too.
             return None
         return counts
-
-    def _may_be_read(self, value: Any) -> bool:
-        # Python may have added to a length that it read, but shifts and markers are small.
-        return type(value) in (int, float) and (value in self._read or value > 1)
 
     def _count(self, history: list[Step], batch: Batch, rows: Sequence[int]) -> float:
         values = {

@@ -5,6 +5,7 @@ divided by a count. The tape records that formula, which `formula` can then work
 batch from the totals of its parts.
 """
 
+import re
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -15,6 +16,7 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
+from stagewire.pipeline.loss.reads import CONVERSIONS, NOTABLE, Reads
 from stagewire.pipeline.loss.recipes import Recipes
 from stagewire.pipeline.loss.reductions import LOSSES, count_labels, l1_weight, name_of, names
 from stagewire.pipeline.loss.scalars import Kind, Scalar
@@ -33,9 +35,8 @@ _QUESTIONS = FORM | HISTORY
 _CASTS = names("bfloat16 clone contiguous cpu cuda double float half to type type_as")
 _RESHAPES = names("reshape reshape_as squeeze view view_as")
 _JOINS = names("cat concat hstack stack")
-_READS = names("float index int item numpy tolist")
-_NOT_FORMULA = _READS | names("bool copy_ format repr")
-_SELECTIONS = names("argwhere masked_select nonzero unique unique_consecutive")
+_LIKE_ANOTHER = re.compile("^new_|_like$")
+_NOT_FORMULA = CONVERSIONS | names("bool copy_ format repr")
 DIVISIONS = names("div divide idiv itruediv true_divide truediv")
 # A number given to one of these is an operand. To any other it is a dimension or an option.
 _ARITHMETIC = DIVISIONS | names("""
@@ -48,19 +49,18 @@ class Tape(TorchFunctionMode):
 
     def __init__(self, call: Call | None = None, *, probing: bool = False) -> None:
         super().__init__()
-        self.recipes = None if call is None else Recipes(call)
-        self.irregular = False
-        """Whether sizes or Python numbers may have depended on the values in a tensor."""
+        self.reads = Reads()
+        self.recipes = None if call is None else Recipes(call, self.reads)
         self.epsilon = 0.0
         """While probing, that of the coarsest type in use."""
         self._probing = probing
-        self._counts_read: set[float] = set()
+        self._is_idle = call is None and not probing
+        """While so, a call matters only if it is `NOTABLE`, or takes or makes a scalar."""
         # These hold their tensors, so that no id is reused.
         self._scalars: dict[int, tuple[Tensor, tuple[int, bool], Scalar]] = {}
         self._mixed: dict[int, Tensor] = {}
-        self._squeezed: dict[
-            int, Tensor
-        ] = {}  # One sample's value, which only looks like a scalar.
+        self._squeezed: dict[int, Tensor] = {}
+        """Values of a single sample, which only look like scalars."""
 
     def finish(self, loss: Tensor) -> Scalar:
         root = self._operand(_contents(loss), "the model's output")
@@ -79,7 +79,12 @@ class Tape(TorchFunctionMode):
         if Withheld in types:
             args, kwargs = substitute((args, kwargs), _contents)
         name = name_of(func)
-        tensors = [value for value in leaves((args, kwargs)) if isinstance(value, Tensor)]
+        first = args[0] if args else None
+        if self._is_idle and name not in NOTABLE and isinstance(first, Tensor) and first.ndim:
+            if isinstance(result := func(*args, **kwargs), Tensor) and not result.ndim:
+                self._note_scalar(name, func, args, kwargs, _tensors_in(args, kwargs), result)
+            return result
+        tensors = _tensors_in(args, kwargs)
         recipes = self.recipes
         step = None if recipes is None else recipes.prepare(name, func, args, kwargs, tensors)
         operation = self._operation(name, func, args, kwargs, tensors)
@@ -87,13 +92,18 @@ class Tape(TorchFunctionMode):
         result = func(*args, **kwargs)
 
         if recipes is not None and step is not None:
-            recipes.record(step, args[0] if args else None, result)
-        self._note_irregularity(name, args, tensors, result)
+            recipes.record(step, first, result)
+        if name in NOTABLE:
+            self.reads.note(name, args, tensors, result)
+            if recipes is not None and name == "getitem":
+                recipes.note_indexing(args[1], result)
         if operation is not None and self._stays_in_formula(operation, tensors, result):
             self._keep(result, operation)
         elif isinstance(result, Tensor) and not result.ndim and tensors:
             self._note_scalar(name, func, args, kwargs, tensors, result)
-        elif self._scalars and self._is_mixed(tensors):
+        elif (self._scalars and self._is_mixed(tensors)) or (
+            name in DIVISIONS and any(map(self.reads.has_given, args))
+        ):
             changed = [args[0] if name == "setitem" else result]
             self._mixed.update({id(t): t for t in leaves(changed) if isinstance(t, Tensor)})
         if self._probing:
@@ -109,12 +119,7 @@ class Tape(TorchFunctionMode):
             tensors = tensors[:1]
         if not tensors or not all(map(self._is_scalar, tensors)) or name in _NOT_FORMULA:
             return None
-        if (
-            name.startswith("new_")
-            or name.endswith("_like")
-            or may_be_random(name)
-            or "out" in kwargs
-        ):
+        if _LIKE_ANOTHER.search(name) or may_be_random(name) or "out" in kwargs:
             return None
         site, name = _site(), name.removesuffix("_")
 
@@ -130,10 +135,7 @@ class Tape(TorchFunctionMode):
         args = substitute(args, record)
         kwargs = {key: v if key == "alpha" else substitute(v, record) for key, v in kwargs.items()}
         if name in DIVISIONS and len(args) == 2 and args[1].kind is Kind.NUMBER:
-            read, divisor = self._counts_read, args[1].number()
-            args[1].is_floor = (
-                0 in read and divisor not in read and 0 < divisor <= 1 and _is_zero(args[0])
-            )
+            args[1].is_floor = self.reads.may_be_floor(args[1].number()) and _is_zero(args[0])
         writes = bool(written_by(func.__name__, args, kwargs))
         operation = Scalar(func, args, kwargs, writes, name=name, site=site)
         operation.reduced = any(operand.reduced for operand in operation.operands())
@@ -192,6 +194,9 @@ class Tape(TorchFunctionMode):
         count = Scalar(kind=Kind.COUNT, name=name, site=site, in_mean=True)
         if name not in _LABELS_AT or (labels := args[_LABELS_AT[name]]).dtype.is_floating_point:
             count.value, count.from_shape = first.numel(), True
+            if self.recipes is not None:
+                alike = [t for t in args[:2] if isinstance(t, Tensor) and t.shape == first.shape]
+                count.recipe = next(filter(None, map(self.recipes.of_size, alike)), None)
             return count
         ignored, weight = kwargs["ignore_index"], kwargs["weight"]
         ignored = -100 if ignored is None else ignored
@@ -199,22 +204,6 @@ class Tape(TorchFunctionMode):
         if self.recipes is not None and (recipe := self.recipes.of(labels)) is not None:
             count.recipe = Step(count_labels, (ignored, weight, recipe))
         return count
-
-    def _note_irregularity(
-        self, name: str, args: Sequence[Any], tensors: list[Tensor], result: Any
-    ) -> None:
-        if name in _READS and not isinstance(result, Tensor):
-            self.irregular = True
-            if isinstance(result, int | float):
-                self._counts_read.add(result)
-            if self.recipes is not None and name != "numpy":
-                self.recipes.note_read(result)
-        elif name == "getitem" and len(tensors) > 1:
-            if any(index.dtype is torch.bool or not index.ndim for index in tensors[1:]):
-                self.irregular = True
-                self._counts_read.update(result.shape[:1])
-        elif name in _SELECTIONS or (name == "where" and len(args) == 1):
-            self.irregular = True
 
     def _known(self, tensor: Tensor) -> Scalar | None:
         known = self._scalars.get(id(tensor))
@@ -236,8 +225,13 @@ class Tape(TorchFunctionMode):
 
     def _keep(self, tensor: Tensor, scalar: Scalar) -> Scalar:
         scalar.value = tensor.clone()
+        self._is_idle &= not (scalar.reduced or tensor.ndim)
         self._scalars[id(tensor)] = tensor, _state(tensor), scalar
         return scalar
+
+
+def _tensors_in(args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
+    return [value for value in leaves((args, kwargs)) if isinstance(value, Tensor)]
 
 
 def _contents(value: Any) -> Any:
