@@ -65,7 +65,8 @@ def persist(call: Callable[[], Result]) -> Result:
 
 
 def hire(name: str) -> rpc.RRef[Actor]:
-    return persist(partial(rpc.rpc_sync, name, lambda: rpc.RRef(Actor())))
+    actor: rpc.RRef[Actor] = persist(partial(rpc.rpc_sync, name, lambda: rpc.RRef(Actor())))
+    return actor
 
 
 def play(actors: dict[str, rpc.RRef[Actor]], weights: dict[str, Tensor]) -> list[list[Tensor]]:

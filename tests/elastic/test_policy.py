@@ -170,6 +170,7 @@ def test_an_error_that_the_script_survived_is_forgotten():
 def test_what_workers_do_when_asked_to_stop_is_neither_success_nor_failure(cause):
     node = Node(nodes=2)
     assert node.hears(Regroup(cause, "")) == [STOP]
+    assert node.hears(stuck("stuck")) == []
     assert node.hears(exited(0, 0), raised(1), exited(1, 1), exited(2, 0), CLEARED) == [Join()]
 
 

@@ -34,22 +34,19 @@ def test_each_rank_returns_its_result_from_the_last_generation(light):
     assert results == {0: Result(101), 1: Result(111)}
 
 
-def test_two_threads_of_a_caller_with_torch_are_two_nodes(free_port):
+def test_a_caller_with_torch_gets_tensors_back():
     torch = pytest.importorskip("torch")
+    results = elastic.launch(torch.ones(2).add, (1,), cold=True)
+    assert results[0].tolist() == [2, 2]
 
-    def reduce(values):
-        torch.distributed.init_process_group("gloo")
-        torch.distributed.all_reduce(values)
-        torch.distributed.barrier()
-        torch.distributed.destroy_process_group()
-        return values
 
+def test_two_threads_of_a_caller_can_be_two_nodes(light, free_port):
     flags = {"nnodes": 2, "master_port": free_port(), "rdzv_conf": {"join_timeout": 60}}
     with ThreadPoolExecutor() as pool:
-        first, second = pool.map(
-            lambda n: elastic.launch(reduce, (torch.tensor(n + 1),), node_rank=n, **flags), (0, 1)
+        nodes = pool.map(
+            lambda n: elastic.launch(os.getenv, ["RANK"], node_rank=n, **flags), (0, 1)
         )
-    assert (first, second) == ({0: 3}, {1: 3})
+    assert list(nodes) == [{0: "0"}, {1: "1"}]
 
 
 def test_a_failure_raises_with_the_workers_traceback(light):

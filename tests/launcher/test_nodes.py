@@ -130,18 +130,20 @@ def test_failures_on_alternating_nodes_share_one_limit(pair):
 
 
 def test_every_summary_leads_with_the_real_error_however_slowly_its_worker_exits(pair):
-    pytest.importorskip("torch")
     source = """
         import atexit
-        dist.init_process_group("gloo")
-        dist.barrier()
+        from stagewire.transport import Streams
+        streams = Streams.join("test")
         if RANK == 3:
+            for rank in range(3):
+                streams.recv(rank)
             atexit.register(forever)
-            atexit.register(dist.destroy_process_group)
+            atexit.register(streams.close)
             raise ValueError("a bad batch")
-        dist.all_reduce(torch.ones(1))
+        streams.send(3, "ready")
+        streams.recv(3)
     """
-    for node in pair(f"{PATIENT} --nproc-per-node 2", source, imports=DIST):
+    for node in pair(f"{PATIENT} --nproc-per-node 2", source):
         assert node.finish() == 1
         lead, *details = summary(node).splitlines()
         assert re.match(r"rank 3 .* failed first: it raised ValueError: a bad batch", lead)

@@ -27,10 +27,13 @@ def test_status_shows_a_job_on_one_node_and_its_last_failure(launch, capfd):
     job.open_gate()
     pids = [pid for (pid,) in heard([job], "pid", workers=2)]
 
-    assert main(["status", "--json", "--rdzv-id", run_id]) == 0
-    (status,) = json.loads(capfd.readouterr().out)
+    known = []
+    while len(known) < len(pids):  # A worker may speak before the agent has heard of its start.
+        assert main(["status", "--json", "--rdzv-id", run_id]) == 0
+        (status,) = json.loads(capfd.readouterr().out)
+        known = [worker["pid"] for worker in status["agents"][0]["workers"]]
+    assert known == pids
     assert (status["phase"], status["generation"], status["restarts"]) == ("running", 1, 1)
-    assert [worker["pid"] for worker in status["agents"][0]["workers"]] == pids
     assert main(["status", "--rdzv-id", run_id]) == 0
     text = capfd.readouterr().out
     assert f"node 0: {os.uname().nodename} (127.0.0.1), ranks 0, 1" in text

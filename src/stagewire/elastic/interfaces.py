@@ -22,8 +22,8 @@ def network_environment(group: Formed, inherited: Mapping[str, str]) -> dict[str
     own, master = addresses[group.node_rank], addresses[0]
     environment = {}
     if remote := next((other for other in addresses if other and not other.is_loopback), None):
-        # Loopback is how this node reaches a back end on its own machine. A host name names
-        # no interface either.
+        # Loopback is how this node reaches a back end on its own machine. That is no use to
+        # others, and a host name is none to gloo.
         if not own or own.is_loopback:
             own = _source_towards(remote)
         if own and master and master.is_loopback:  # Rank 0 would listen there alone.

@@ -223,7 +223,8 @@ class Policy:
         singly = self.job.restart == "worker"
         for stall in stuck if singly else stalls[:1]:
             attempt.stalled(stall)
-            if stall in stuck:  # It would only sit out the grace period.
+            # It would only sit out the grace period. One that was asked to stop may be saving.
+            if stall in stuck and not attempt.stopping:
                 self._effects.append(KillWorker(stall.rank))
         if not singly and (stuck or self.job.one_node):
             self._fail(attempt)

@@ -142,7 +142,7 @@ def _program(
         if program.pass_local_rank:
             raise UsageError("--no-python needs --use-env here, or use `stagewire run`")
         return replace(program, kind="executable")
-    return replace(program, target=f"./{target}") if target.startswith("-") else program
+    return program
 
 
 def _output(given: _Given, environment: Mapping[str, str]) -> Output:

@@ -38,7 +38,7 @@ FLAGS = (
     ),
     Flag("module", values.switch, help="run SCRIPT as `python -m` would", short="-m"),
     Flag("no-python", values.switch, help="run SCRIPT as a program of its own"),
-    Flag("run-path", values.switch, help="run SCRIPT by runpy.run_path"),
+    Flag("run-path", values.switch, help="run SCRIPT as Python, despite --no-python"),
     Flag("cold", values.switch, help="start each worker as a new interpreter"),
     Flag("use-env", values.switch, help="for `stagewire launch`: do not pass --local-rank"),
     Flag("virtual-local-rank", values.switch, help="show each worker only its own GPU"),

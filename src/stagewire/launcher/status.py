@@ -29,12 +29,14 @@ def main(arguments: Sequence[str]) -> int:
     backend, endpoint, conf, run_id = (
         given.get(f"rdzv-{name}", "") for name in ("backend", "endpoint", "conf", "id")
     )
-    if endpoint or backend == "kubernetes":
-        settings = parse_settings(backend=backend, endpoint=endpoint, conf=conf)
-        found = read_status(replace(settings, run_id=run_id.strip()))
-        jobs, place = [asdict(status) | {"agents": []} for status in found], settings.place
-    else:
+    # Under `static`, an endpoint would count for nothing beside the default of one node.
+    backend = "" if backend == "static" else backend
+    settings = parse_settings(backend=backend, endpoint=endpoint, conf=conf)
+    if settings.backend == "local":
         jobs, place = _local_jobs(run_id.strip()), "this machine"
+    else:
+        found = read_status(replace(settings, run_id=run_id.strip()))
+        jobs, place = [dict(asdict(status), agents=[]) for status in found], settings.place
     if given.get("json"):
         print(json.dumps(jobs, indent=2))
     elif jobs:
@@ -79,7 +81,8 @@ def _describe(job: _Job) -> Iterator[str]:
         yield f"  waiting: {member['host']} ({member['address']})"
     for agent in job["agents"]:
         workers = "".join(f", rank {w['rank']} is pid {w['pid']}" for w in agent["workers"])
-        yield f"  agent {agent['agent']} here: {agent['phase']}{workers}"
+        alone = f", single restarts {agent['worker_restarts']}" if agent["worker_restarts"] else ""
+        yield f"  agent {agent['agent']} here: {agent['phase']}{workers}{alone}"
     replaced = [agent["last_replaced"] for agent in job["agents"] if agent["last_replaced"]]
     for number, fields in enumerate([*job.get("failures", ()), *replaced]):
         failure = Failure(**fields)

@@ -34,7 +34,7 @@ def make_plan(
         )
     if rank is None:
         rank = _setting(url, "rank")
-    replaceable = _variable("STAGEWIRE_RESTART") == "worker" and url.scheme == "env"
+    replaceable = _variable("STAGEWIRE_RESTART") == "worker"
     if world_size is None:
         world_size = _setting(url, "world_size", inherit=not replaceable)
     if replaceable and (purpose != "rpc" or world_size not in (None, 1)):
@@ -50,9 +50,8 @@ def make_plan(
         raise SettingError(f"rank must not be negative, but is {rank}")
 
     # A launcher's job is this group only if it has the same size.
-    launched = replaceable or (
-        world_size is not None and _variable("WORLD_SIZE") == str(world_size)
-    )
+    launched = world_size is not None and _variable("WORLD_SIZE") == str(world_size)
+    launched |= replaceable and url.scheme == "env"
     job = purpose
     if launched and (run := _variable("TORCHELASTIC_RUN_ID")):
         job += f" of run {run}, generation {_variable('STAGEWIRE_GENERATION') or 0}"
