@@ -35,14 +35,15 @@ def test_the_order_does_not_change_a_bit(schedule, split, monkeypatch):
     def for_random_costs(planner, microbatches):
         rng = random.Random(planner._steps)
         loads = [Load(rng.random(), 2, 1.1, 1, latency=rng.random()) for _ in planner._placement]
-        order = best_order(planner._placement, loads, microbatches, 6, most_effort=5000).schedule
+        limit = 2 + planner._steps
+        order = best_order(planner._placement, loads, microbatches, limit, (), 5000).schedule
         orders.add(order)
         return order
 
     wanted = run(schedule)
     monkeypatch.setattr(Planner, "schedule", for_random_costs)
     torch.testing.assert_close(run("auto"), wanted, rtol=0, atol=0)
-    assert len(orders) >= 3
+    assert len(orders) > 3
     assert any(map(count_splits, orders))
 
 

@@ -6,6 +6,7 @@ from math import floor, log10
 from typing import TYPE_CHECKING, Any
 from xml.etree import ElementTree
 
+from stagewire.elastic.terminal import printable
 from stagewire.pipeline.schedule import B, F, I, W
 
 if TYPE_CHECKING:
@@ -187,8 +188,7 @@ def _run_of(layers: tuple[str, ...]) -> str:
     if len(layers) > 1:
         parent, dot, _ = label.rpartition(".")
         label += f" to {last.removeprefix(parent + dot)}"
-    # A terminal would obey control characters, and XML cannot hold them.
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in label)
+    return printable(label)  # Terminals obey control characters, and XML cannot hold them.
 
 
 def _time(seconds: float) -> str:
