@@ -84,7 +84,7 @@ class Outputs(Collector):
         return put_together(skeleton, tensors)
 
 
-def _join(column: Sequence[Tensor], sizes: Sequence[int]) -> Tensor:
+def _join(column: list[Tensor], sizes: Sequence[int]) -> Tensor:
     first = column[0]
     if len(column) == 1:
         return first
