@@ -251,7 +251,8 @@ def test_real_libraries_come_out_warm_and_work(keeping):
         from stagewire import elastic, rpc
         from stagewire.pipeline import Pipeline
 
-        lazy = "torch._dynamo" in sys.modules
+        lazy = {"torch._dynamo", "stagewire.elastic.heartbeat"} <= sys.modules.keys()
+        elastic.progress()
         draws = [random.random(), numpy.random.rand(), torch.rand(1).item()]
         dist.init_process_group("gloo")
         dist.all_reduce(total := torch.ones(1))

@@ -71,6 +71,8 @@ class Plan:
         self.files = Files()
         #: What in them looks like the name of an environment variable.
         self.variables: set[str] = set()
+        #: What in them follows "elastic.", a package that loads each name at its first use.
+        self.elastic_names: set[str] = set()
         self._libraries = (*library_directories(), os.path.join(_STAGEWIRE, ""))
         self._entered: set[str] = set()
         try:
@@ -103,6 +105,7 @@ class Plan:
         with open(path, "rb") as file:
             source = file.read()
         self.variables.update(n.decode() for n in re.findall(rb"\b[A-Z]+_[A-Z0-9_]+", source))
+        self.elastic_names.update(n.decode() for n in re.findall(rb"\belastic\.(\w+)", source))
         with warnings.catch_warnings(action="ignore"):  # Each worker will give them.
             statements = ast.parse(source).body
         for statement in statements:

@@ -25,9 +25,6 @@ from . import TEMPLATE_VARIABLE, fork, wire
 from .audit import audited
 from .plan import Files, Plan, Step, library_directories
 
-# What torch imports at the first optimizer, process group or profiled step.
-_LAZY_TORCH = Step("torch._dynamo")
-
 
 def serve() -> None:
     nameplate = fork.Nameplate()
@@ -78,9 +75,9 @@ class _Template:
         with _captured(1, output), _captured(2, output):
             for step in steps[:limit]:
                 self._take(step)
-            if limit > len(steps) and "torch" in sys.modules:
-                with _unnoticed():
-                    self._take(_LAZY_TORCH)
+            with _unnoticed():
+                for step in self._lazy_steps()[: max(limit - len(steps), 0)]:
+                    self._take(step)
         if gc.get_threshold()[0] == 0:
             gc.set_threshold(*thresholds)
         gc.freeze()  # A collection writes to every object, which in a fork copies every page.
@@ -102,14 +99,24 @@ class _Template:
             if self._plan.steps != steps:
                 self._give_up("stale")
         for index, (step, read) in enumerate(self._taken):
-            # The script may set a variable after its imports and before torch's lazy ones.
-            named = self._plan.variables if step is _LAZY_TORCH else ()
+            # The script may set a variable after its imports and before the lazy ones.
+            named = self._plan.variables if index >= len(self._plan.steps) else ()
             if names := read.intersection([*changed, *named]):
                 self._retreat(index, step, f"reads {min(names)}")
 
     def leave(self) -> None:
         if not sys.flags.safe_path and self._home in sys.path:
             sys.path.remove(self._home)
+
+    def _lazy_steps(self) -> list[Step]:
+        """What the script's libraries would import at their first use."""
+        if "torch" not in sys.modules:
+            return []
+        steps = [Step("torch._dynamo")]  # For any optimizer.
+        if elastic := sys.modules.get("stagewire.elastic"):
+            used = self._plan.elastic_names.intersection(elastic.__all__)
+            steps.append(Step(elastic.__name__, tuple(sorted(used))))
+        return steps
 
     def _take(self, step: Step) -> None:
         index = len(self._taken)
