@@ -31,13 +31,14 @@ def main(arguments: Sequence[str]) -> int:
     # Before gRPC starts threads, which inherit the mask.
     stops = {signal.SIGINT, signal.SIGTERM}
     signal.pthread_sigmask(signal.SIG_BLOCK, stops)
+    from stagewire.elastic.rendezvous.embedded.loop import run
     from stagewire.elastic.rendezvous.embedded.service import Service
 
     def turned_away(who: str) -> None:
         say(f"{who} has a different secret; {REMEDY}")
 
-    service = Service(endpoint, secret, on_stranger=turned_away)
+    service = run(Service.start(endpoint, secret, on_stranger=turned_away))
     say(f"the rendezvous listens on {Endpoint(endpoint.host or os.uname().nodename, service.port)}")
     signal.sigwait(stops)
-    service.close()
+    run(service.close())
     return 0

@@ -17,6 +17,7 @@ from stagewire.elastic.rendezvous import (
     read_status,
     store,
 )
+from stagewire.elastic.rendezvous.embedded.loop import run
 from stagewire.elastic.rendezvous.embedded.service import Service
 from stagewire.elastic.rendezvous.kubernetes import VERBS
 from stagewire.elastic.rendezvous.settings import Endpoint
@@ -31,8 +32,8 @@ LONG_WAIT = "last_call_timeout=600"
 @pytest.fixture(params=["embedded", "etcd", "kubernetes"])
 def place(request, stack):
     if request.param == "embedded":
-        service = Service(Endpoint("127.0.0.1", 0), load_secret())
-        stack.callback(service.close)
+        service = run(Service.start(Endpoint("127.0.0.1", 0), load_secret()))
+        stack.callback(lambda: run(service.close()))
         return Place(stack, "c10d", f"127.0.0.1:{service.port}", "is_host=false")
     server = request.getfixturevalue(request.param)
     if request.param == "etcd":
@@ -46,6 +47,8 @@ def test_the_store_swaps_only_what_is_unchanged_and_watches_in_order(place, stac
     replies, changes = SimpleQueue(), SimpleQueue()
 
     def post(reply):
+        if isinstance(reply, store.Hangup):
+            return
         (changes if isinstance(reply.request, store.Watch) else replies).put(reply)
 
     settings = place.settings()
@@ -76,6 +79,7 @@ def test_the_store_swaps_only_what_is_unchanged_and_watches_in_order(place, stac
         ("b", (b"4", other)),
         ("a", None),
     ]
+    assert isinstance(ask(store.Put("c", "", large * 4)), store.Failed)
 
 
 def test_a_full_group_forms_at_once_and_ends_when_all_have_finished(place):
@@ -134,9 +138,12 @@ def test_the_group_grows_keeps_a_spare_and_gives_it_a_leavers_place(place):
 
 
 def test_the_others_go_on_when_the_leader_is_killed_and_count_no_failure(place):
-    doomed = place.process("a", (2, 3), f"{LONG_WAIT},keep_alive_interval=0.25")
+    lease = "keep_alive_interval=0.25,keep_alive_max_attempt=10"
+    doomed = place.process("a", (2, 3), f"{LONG_WAIT},{lease}")
     place.await_arrival("a")
-    others = place.agents("bc", (2, 3), "keep_alive_interval=0.5,keep_alive_max_attempt=40")
+    others = place.agents(
+        "bc", (2, 3), f"{LONG_WAIT},keep_alive_interval=0.5,keep_alive_max_attempt=40"
+    )
     assert hosts(formed(*others)) == ["a", "b", "c"]
     doomed.kill()
     others[0].session.report_failure(Failure(2, "b", "lost a peer"))

@@ -70,7 +70,7 @@ def test_one_of_several_agents_hosts_it_whatever_their_names(stack, port, host, 
     assert {member.address for member in groups[0].members} == {host.strip("[]")}
 
 
-def test_an_alias_and_the_service_may_both_appear_late(stack, port, monkeypatch):
+def test_an_alias_and_the_service_may_both_appear_late(stack, port, monkeypatch, capfd):
     resolve(monkeypatch, names := {})
     place = Place(stack, "c10d", f"job.svc.invalid:{port}", "is_host=0")
     agents = [place.agent(name, (2, 2)) for name in "ab"]
@@ -80,6 +80,8 @@ def test_an_alias_and_the_service_may_both_appear_late(stack, port, monkeypatch)
     formed(*agents)
     service.terminate()
     assert service.wait(PATIENCE) == 0
+    regroup(*agents)
+    assert capfd.readouterr().err == service.stderr.read() == ""
 
 
 def test_an_alias_of_this_machine_makes_it_the_host(monkeypatch):
@@ -135,12 +137,15 @@ def test_a_host_that_is_done_stays_until_the_others_know(place):
     closing.join()
 
 
-@pytest.mark.parametrize("blow", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
+@pytest.mark.parametrize(
+    ("blow", "attempts"), [(signal.SIGKILL, 10**6), (signal.SIGSTOP, 8)], ids=["killed", "frozen"]
+)
 def test_a_service_that_is_lost_for_good_stops_the_workers_and_then_the_agent(
-    stack, place, port, blow
+    stack, place, port, blow, attempts
 ):
     service = serve(stack, port)
-    agent = place.agent("a", (1, 1), "keep_alive_interval=0.25,read_timeout=1")
+    lease = f"keep_alive_interval=0.25,keep_alive_max_attempt={attempts}"
+    agent = place.agent("a", (1, 1), f"{lease},read_timeout=1")
     formed(agent)
     service.send_signal(blow)
     assert regroup(agent).within < 1
@@ -177,8 +182,9 @@ def test_an_agent_hosts_only_its_own_job(place):
 
 def test_a_port_that_another_program_holds_is_named(stack, place, port):
     stack.enter_context(socket.create_server(("127.0.0.1", port)))
-    error = place.agent("a", (2, 2), "is_host=true").expect(Lost).error
-    assert f"port {port} is in use by another program" in str(error)
+    for conf in ("is_host=true", ""):
+        error = place.agent("a", (2, 2), conf).expect(Lost).error
+        assert f"port {port} is in use by another program" in str(error)
 
 
 def test_a_lone_node_loads_no_back_end_and_needs_no_secret():

@@ -3,26 +3,36 @@
 A connection is made when there is something to send, so the protocol sets the pace of retries.
 """
 
+import asyncio
 import hmac
 import itertools
 import os
-import threading
 from collections import defaultdict
-from contextlib import closing, suppress
-from queue import SimpleQueue
+from collections.abc import AsyncIterator
+from contextlib import aclosing, asynccontextmanager, suppress
 
 import grpc
 
 from stagewire.elastic.rendezvous import routes, store
 from stagewire.elastic.rendezvous.embedded import wire_pb2 as wire
-from stagewire.elastic.rendezvous.embedded.proof import HANDSHAKE, METHOD, NONCE, SERVICE, prove
-from stagewire.elastic.rendezvous.embedded.service import PortTakenError, Service
+from stagewire.elastic.rendezvous.embedded.claim import PortTakenError
+from stagewire.elastic.rendezvous.embedded.loop import loop, run
+from stagewire.elastic.rendezvous.embedded.proof import (
+    HANDSHAKE,
+    LEAN,
+    METHOD,
+    NONCE,
+    SERVICE,
+    prove,
+)
+from stagewire.elastic.rendezvous.embedded.service import Service
 from stagewire.elastic.rendezvous.events import RendezvousError
 from stagewire.elastic.rendezvous.settings import Endpoint, Settings
 from stagewire.errors import AuthenticationError, SettingError, StagewireError
 from stagewire.secret import REMEDY
 
 _OPTIONS = [
+    *LEAN,
     ("grpc.enable_http_proxy", 0),  # Clusters set http_proxy for the world outside.
     ("grpc.enable_retries", 0),
     ("grpc.use_local_subchannel_pool", 1),  # Or a new channel would inherit an old one's backoff.
@@ -37,145 +47,156 @@ _DIAL = 3.0
 
 
 class _Stream:
-    def __init__(self, endpoint: Endpoint, timeout: float) -> None:
-        try:
-            self.route = routes.probe(endpoint, timeout)
-        except OSError as error:
-            raise RendezvousError(error.strerror or str(error)) from None
-        self.place = f"the rendezvous at {endpoint}"
-        self._outbox: SimpleQueue[wire.Request | None] = SimpleQueue()
-        self.send = self._outbox.put
-        family = "ipv6" if ":" in self.route[1] else "ipv4"
-        target = f"{family}:{Endpoint(self.route[1], endpoint.port)}"
-        self._channel = grpc.insecure_channel(target, _OPTIONS)
+    def __init__(self, endpoint: Endpoint, route: tuple[str, str]) -> None:
+        self.route = route
+        self._place = f"the rendezvous at {endpoint}"
+        family = "ipv6" if ":" in route[1] else "ipv4"
+        target = f"{family}:{Endpoint(route[1], endpoint.port)}"
+        self._channel = grpc.aio.insecure_channel(target, _OPTIONS)
         self._call = self._channel.stream_stream(
             f"/{SERVICE}/{METHOD}", wire.Request.SerializeToString, wire.Reply.FromString
-        )(iter(self._outbox.get, None))
+        )()
 
-    def greet(self, hello: wire.Hello, secret: bytes, timeout: float) -> None:
+    async def greet(self, hello: wire.Hello, secret: bytes) -> None:
         hello.nonce = os.urandom(NONCE)
-        timer = threading.Timer(timeout, self.cancel)
-        timer.start()
-        try:
-            self.send(wire.Request(hello=hello))
-            challenge = self.read().challenge
-            self.send(wire.Request(proof=prove(secret, "client", hello, challenge)))
-            proof = self.read().proof
-        finally:
-            timer.cancel()
+        await self.write(wire.Request(hello=hello))
+        challenge = (await self.read()).challenge
+        await self.write(wire.Request(proof=prove(secret, "client", hello, challenge)))
+        proof = (await self.read()).proof
         if not hmac.compare_digest(proof, prove(secret, "server", hello, challenge)):
-            raise AuthenticationError(f"{self.place} has a different secret; {REMEDY}")
+            raise AuthenticationError(f"{self._place} has a different secret; {REMEDY}")
 
-    def read(self) -> wire.Reply:
-        with suppress(grpc.RpcError, StopIteration):
-            reply: wire.Reply = next(self._call)
-            return reply
-        match self._call.code():
+    async def write(self, request: wire.Request) -> None:
+        with suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):  # `read` says why.
+            await self._call.write(request)
+
+    async def read(self) -> wire.Reply:
+        with suppress(grpc.aio.AioRpcError):
+            if isinstance(reply := await self._call.read(), wire.Reply):
+                return reply
+        code, details = await self._call.code(), await self._call.details()
+        match code:
             case grpc.StatusCode.UNAUTHENTICATED:
-                raise AuthenticationError(f"{self.place} has a different secret; {REMEDY}")
+                raise AuthenticationError(f"{self._place} has a different secret; {REMEDY}")
             case grpc.StatusCode.FAILED_PRECONDITION:
-                raise SettingError(f"{self.place} refuses this node: {self._call.details()}")
-            case grpc.StatusCode.CANCELLED:
-                raise RendezvousError("the connection was closed, or never answered")
-        raise RendezvousError(f"the connection broke ({self._call.details()})")
+                raise SettingError(f"{self._place} refuses this node: {details}")
+            case grpc.StatusCode.OK:
+                raise RendezvousError("it closed the connection")
+        raise RendezvousError(f"the connection broke ({details})")
 
-    def cancel(self) -> None:
+    async def aclose(self) -> None:
         self._call.cancel()
+        await self._channel.close()
 
-    def close(self) -> None:
-        self.cancel()
-        self.send(None)
-        self._channel.close()
+
+@asynccontextmanager
+async def _greeted(
+    endpoint: Endpoint, hello: wire.Hello, secret: bytes, timeout: float
+) -> AsyncIterator[_Stream]:
+    try:
+        route = await asyncio.to_thread(routes.probe, endpoint, min(timeout, _DIAL))
+    except OSError as error:
+        raise RendezvousError(error.strerror or str(error)) from None
+    async with aclosing(_Stream(endpoint, route)) as stream:
+        try:
+            async with asyncio.timeout(timeout):
+                await stream.greet(hello, secret)
+        except TimeoutError:
+            raise RendezvousError("it takes the connection, but stays silent") from None
+        yield stream
 
 
 class _Store:
+    """All but `send` and `close` runs on the loop."""
+
     def __init__(self, settings: Settings, secret: bytes, post: store.Post) -> None:
         self._settings = settings
         self._secret = secret
         self._post = post
         self.route = "", ""
         self._serials = itertools.count(1)
-        #: Guards the four fields below it, and wakes the thread.
-        self._wanted = threading.Condition()
         self._pending: dict[int, store.Request] = {}
-        self._stream: _Stream | None = None
-        self._service: Service | None = None
-        self._closed = False
-        self._met = False
-        threading.Thread(target=self._run, name="rendezvous-stream", daemon=True).start()
+        self._outbox: asyncio.Queue[wire.Request] = asyncio.Queue()
+        self._connection: asyncio.Task[None] | None = None
+        self._hosting: asyncio.Task[Service] | None = None
+        self._loop = loop()
 
     def send(self, request: store.Request) -> None:
-        with self._wanted:
-            if isinstance(request, store.Watch):
-                pending = self._pending.items()
-                self._pending = {s: r for s, r in pending if not isinstance(r, store.Watch)}
-            self._pending[serial := next(self._serials)] = request
-            if self._stream:
-                self._stream.send(_encode(serial, request))
-            else:
-                self._wanted.notify()
+        self._loop.call_soon_threadsafe(self._send, request)
 
     def close(self) -> None:
-        with self._wanted:
-            self._closed = True
-            self._wanted.notify()
-            if self._stream:
-                self._stream.cancel()
-        if self._service:
-            self._service.close(self._settings.close_timeout)
+        run(self._close())
 
-    def _run(self) -> None:
-        while True:
-            with self._wanted:
-                self._wanted.wait_for(lambda: self._pending or self._closed)
-                if self._closed:
-                    return
-            try:
-                self._attend()
-            except StagewireError as error:
-                self._fail(error)
+    def _send(self, request: store.Request) -> None:
+        if isinstance(request, store.Watch):
+            pending = self._pending.items()
+            self._pending = {s: r for s, r in pending if not isinstance(r, store.Watch)}
+        self._pending[serial := next(self._serials)] = request
+        self._outbox.put_nowait(_encode(serial, request))
+        self._connection = self._connection or self._loop.create_task(self._attend())
 
-    def _attend(self) -> None:
-        settings, taken = self._settings, self._host()
+    async def _close(self) -> None:
+        if connection := self._connection:
+            connection.cancel()
+            await asyncio.wait([connection])
+        if self._hosting:
+            with suppress(RendezvousError):
+                await (await self._hosting).close(self._settings.close_timeout)
+
+    async def _attend(self) -> None:
+        settings, taken, writer = self._settings, None, None
         hello = wire.Hello(job=settings.run_id, linger=settings.keep_alive_interval / 2)
-        with closing(_Stream(settings.endpoints[0], _DIAL)) as stream:
-            try:
-                # What holds the port may be a tunnel to the service, so it gets one chance.
-                stream.greet(hello, self._secret, _DIAL if taken else HANDSHAKE)
-            except RendezvousError as error:
-                raise taken or error from None
-            with self._wanted:
-                if self._closed:
-                    return
-                self._stream, self.route, self._met = stream, stream.route, True
-                for serial, request in self._pending.items():
-                    stream.send(_encode(serial, request))
-            while True:
-                self._deliver(stream.read())
+        try:
+            # What holds the port may be a tunnel to the service, so it gets one chance.
+            taken = await self._host()
+            timeout = _DIAL if taken else HANDSHAKE
+            async with _greeted(settings.endpoints[0], hello, self._secret, timeout) as stream:
+                self.route, taken = stream.route, None
+                writer = self._loop.create_task(self._write(stream))
+                while True:
+                    self._deliver(await stream.read())
+        except StagewireError as error:
+            if writer:
+                # Under half the linger, so that as much again is left for killing the workers.
+                self._post(store.Hangup(settings.keep_alive_interval / 5))
+            cause = taken if taken and isinstance(error, RendezvousError) else error
+            for request in self._pending.values():
+                self._post(store.Failed(request, cause, not isinstance(cause, RendezvousError)))
+            self._pending, self._outbox, self._connection = {}, asyncio.Queue(), None
+        finally:
+            if writer:
+                writer.cancel()
 
-    def _host(self) -> SettingError | None:
+    async def _write(self, stream: _Stream) -> None:
+        while True:
+            await stream.write(await self._outbox.get())
+
+    async def _host(self) -> SettingError | None:
         """Starts the service if it belongs here. Returns the error if its port is taken."""
         settings, endpoint = self._settings, self._settings.endpoints[0]
         chosen = settings.is_host
         if chosen is None and settings.node_rank is not None:
             chosen = settings.node_rank == 0
         # A service that was lost is not replaced: who else still waits for it cannot be known.
-        if self._met or self._service or chosen is False:
+        if self.route[0] or self._hosting or chosen is False:
             return None
-        loopback = routes.names_loopback(endpoint.host)
-        address = routes.own_address(endpoint) if loopback or not chosen else ""
-        if address is None:
-            return None
+        loopback, address = routes.names_loopback(endpoint.host), None
+        if loopback or not chosen:
+            address = await asyncio.to_thread(routes.own_address, endpoint)
+            if address is None:
+                return None
+        self._hosting = self._loop.create_task(
+            Service.start(
+                Endpoint(address if address and loopback else "", endpoint.port),
+                self._secret,
+                only_job=settings.run_id,
+                on_stranger=lambda who: self._post(store.Stranger(who)),
+            )
+        )
         try:
-            with self._wanted:
-                if not self._closed:
-                    self._service = Service(
-                        Endpoint(address if loopback else "", endpoint.port),
-                        self._secret,
-                        only_job=settings.run_id,
-                        on_stranger=lambda who: self._post(store.Stranger(who)),
-                    )
+            await asyncio.shield(self._hosting)  # A service that is half started cannot be closed.
         except RendezvousError as error:
+            self._hosting = None
             if settings.is_host or not isinstance(error, PortTakenError):
                 raise SettingError(str(error)) from None
             return None if error.by_service else SettingError(str(error))
@@ -183,10 +204,9 @@ class _Store:
 
     def _deliver(self, reply: wire.Reply) -> None:
         kind = reply.WhichOneof("kind")
-        with self._wanted:
-            request = self._pending.get(reply.serial)
-            if request and not isinstance(request, store.Watch):
-                del self._pending[reply.serial]
+        request = self._pending.get(reply.serial)
+        if request and not isinstance(request, store.Watch):
+            del self._pending[reply.serial]
         match kind, request:
             case "closing", _:
                 self._post(store.Closing())
@@ -202,18 +222,6 @@ class _Store:
                 self._post(store.Done(request, reply.done.revision, reply.done.value or None))
             case "conflict", _ if request:
                 self._post(store.Conflict(request))
-
-    def _fail(self, error: StagewireError) -> None:
-        with self._wanted:
-            if self._closed:
-                return
-            stream, pending = self._stream, self._pending
-            self._stream, self._pending = None, {}
-        if stream:
-            # Less than half the linger, so that as much again is left for killing the workers.
-            self._post(store.Hangup(self._settings.keep_alive_interval / 5))
-        for request in pending.values():
-            self._post(store.Failed(request, error, final=not isinstance(error, RendezvousError)))
 
 
 def _encode(serial: int, request: store.Request) -> wire.Request:
@@ -232,12 +240,15 @@ connect = _Store
 
 
 def survey(settings: Settings, secret: bytes, timeout: float) -> dict[str, dict[str, bytes]]:
+    async def look() -> wire.Reply:
+        hello = wire.Hello(job=settings.run_id, observer=True)
+        async with _greeted(settings.endpoints[0], hello, secret, timeout) as stream:
+            return await asyncio.wait_for(stream.read(), timeout)
+
     jobs: dict[str, dict[str, bytes]] = defaultdict(dict)
     try:
-        with closing(_Stream(settings.endpoints[0], timeout)) as stream:
-            stream.greet(wire.Hello(job=settings.run_id, observer=True), secret, timeout)
-            for item in stream.read().snapshot.items:
-                jobs[item.job][item.key] = item.value
-    except RendezvousError as error:
+        for item in run(look()).snapshot.items:
+            jobs[item.job][item.key] = item.value
+    except (RendezvousError, TimeoutError) as error:
         raise RendezvousError(f"{settings.place} does not answer: {error}") from None
     return jobs

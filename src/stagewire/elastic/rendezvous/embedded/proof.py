@@ -1,4 +1,4 @@
-"""What both ends of a stream share: its name, and how each shows that it holds the secret."""
+"""What both ends of a stream share: its name, its options, and the proof of the secret."""
 
 import hmac
 from typing import Literal
@@ -10,6 +10,8 @@ METHOD = "Attend"
 NONCE = 32
 #: Seconds that either end waits for the handshake.
 HANDSHAKE = 10.0
+#: Messages are small and rare, so gRPC need not measure the link or keep statistics.
+LEAN = [("grpc.http2.bdp_probe", 0), ("grpc.enable_channelz", 0)]
 
 
 def prove(

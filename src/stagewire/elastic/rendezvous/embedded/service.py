@@ -1,32 +1,39 @@
 """Serves jobs' tables to those who hold the secret. It stores and relays; the nodes decide.
 
-All state belongs to one event loop on one thread, so a client costs no thread of its own.
+All state belongs to the event loop in `loop.py`.
 """
 
 import asyncio
-import errno
 import hmac
 import itertools
 import os
-import socket
-import threading
+import time
 from collections import Counter
 from collections.abc import Callable
-from concurrent.futures import Future
-from contextlib import ExitStack, suppress
+from contextlib import suppress
+from typing import Self
 from urllib.parse import unquote
 
 import grpc
 
 from stagewire.elastic.rendezvous import store
 from stagewire.elastic.rendezvous.embedded import wire_pb2 as wire
-from stagewire.elastic.rendezvous.embedded.proof import HANDSHAKE, METHOD, NONCE, SERVICE, prove
+from stagewire.elastic.rendezvous.embedded.claim import claim_port
+from stagewire.elastic.rendezvous.embedded.proof import (
+    HANDSHAKE,
+    LEAN,
+    METHOD,
+    NONCE,
+    SERVICE,
+    prove,
+)
 from stagewire.elastic.rendezvous.events import RendezvousError
 from stagewire.elastic.rendezvous.memory import Table
 from stagewire.elastic.rendezvous.records import BOARD
 from stagewire.elastic.rendezvous.settings import Endpoint
 
 _OPTIONS = [
+    *LEAN,
     ("grpc.so_reuseport", 0),  # Or two services would share the port, and split the job.
     ("grpc.max_receive_message_length", 2 << 20),
     ("grpc.http2.max_ping_strikes", 0),
@@ -45,23 +52,15 @@ _BACKLOG = 20_000
 _Stream = grpc.aio.ServicerContext[wire.Request, wire.Reply]
 
 
-class PortTakenError(RendezvousError):
-    def __init__(self, port: int, *, by_service: bool) -> None:
-        holder = "another rendezvous" if by_service else "another program"
-        super().__init__(f"port {port} is in use by {holder}; choose another for the rendezvous")
-        self.by_service = by_service
-
-
 class Service:
-    """Listens once made. An empty host means every address, and port 0 a free port."""
+    port: int
 
     def __init__(
         self,
         endpoint: Endpoint,
         secret: bytes,
-        *,
-        only_job: str | None = None,
-        on_stranger: Callable[[str], None] = lambda who: None,
+        only_job: str | None,
+        on_stranger: Callable[[str], None],
     ) -> None:
         self._secret = secret
         self._only_job = only_job
@@ -73,44 +72,42 @@ class Service:
         self._forgetting: dict[str, asyncio.TimerHandle] = {}
         self._clients: set[_Client] = set()
         self._closing = False
-        self._patience: Future[float] = Future()
-        started: Future[int] = Future()
-        with ExitStack() as stack:
-            if endpoint.port:
-                stack.enter_context(_claim(endpoint))
-            self._thread = threading.Thread(
-                target=lambda: asyncio.run(self._serve(endpoint, started)), daemon=True
-            )
-            self._thread.start()
-            self.port = started.result()
-            self._held = stack.pop_all()
-
-    def close(self, patience: float = 0.0) -> None:
-        """With `patience`, tells the clients and waits so many seconds for them to go.
-
-        Without, they see only a broken connection, and wait for the service to come back.
-        """
-        self._patience.set_result(patience)
-        self._thread.join()
-        self._held.close()
-
-    async def _serve(self, endpoint: Endpoint, started: Future[int]) -> None:
         self._emptied = asyncio.Event()
-        server = grpc.aio.server(options=_OPTIONS)
+        self._claim = claim_port(endpoint) if endpoint.port else None
+        self._server = grpc.aio.server(options=_OPTIONS)
         attend = grpc.stream_stream_rpc_method_handler(
             self._attend, wire.Request.FromString, wire.Reply.SerializeToString
         )
         handler = grpc.method_handlers_generic_handler(SERVICE, {METHOD: attend})
-        server.add_generic_rpc_handlers([handler])
+        self._server.add_generic_rpc_handlers([handler])
+
+    @classmethod
+    async def start(
+        cls,
+        endpoint: Endpoint,
+        secret: bytes,
+        *,
+        only_job: str | None = None,
+        on_stranger: Callable[[str], None] = lambda who: None,
+    ) -> Self:
+        """An empty host means every address, and port 0 a free port."""
+        self = cls(endpoint, secret, only_job, on_stranger)
         try:
-            port = server.add_insecure_port(str(Endpoint(endpoint.host or "::", endpoint.port)))
-            await server.start()
+            address = Endpoint(endpoint.host or "::", endpoint.port)
+            self.port = self._server.add_insecure_port(str(address))
         except RuntimeError:
-            started.set_exception(RendezvousError(f"cannot listen on {endpoint}"))
-            return
-        started.set_result(port)
-        if patience := await asyncio.wrap_future(self._patience):
-            self._closing = True
+            self._unclaim()
+            raise RendezvousError(f"cannot listen on {endpoint}") from None
+        await self._server.start()
+        return self
+
+    async def close(self, patience: float = 0.0) -> None:
+        """With `patience`, tells the clients and waits so many seconds for them to go.
+
+        Without, they see only a closed connection, and wait for the service to come back.
+        """
+        self._closing = True
+        if patience:
             for client in self._clients:
                 client.post(store.Closing())
             with suppress(TimeoutError):
@@ -118,7 +115,17 @@ class Service:
                     while any(client.counts for client in self._clients):
                         self._emptied.clear()
                         await self._emptied.wait()
-        await server.stop(None)
+        # Streams that the server had to cancel would make gRPC write to the clients' terminals.
+        for client in self._clients:
+            client.dismiss()
+        await self._server.stop(grace=1.0)
+        self._unclaim()
+        for timer in self._forgetting.values():
+            timer.cancel()
+
+    def _unclaim(self) -> None:
+        if self._claim:
+            self._claim.close()
 
     async def _attend(self, _: object, stream: _Stream) -> None:
         try:
@@ -190,7 +197,8 @@ class _Client:
     def __init__(self, table: Table, linger: float) -> None:
         self._table = table
         self._linger = linger
-        self._outbox: asyncio.Queue[wire.Reply] = asyncio.Queue()
+        self._outbox: asyncio.Queue[wire.Reply | None] = asyncio.Queue()
+        self._heard = time.monotonic()
         self._serial = 0
         #: The key and revision of the client's entry.
         self._entry: tuple[str, str] | None = None
@@ -202,21 +210,26 @@ class _Client:
 
     async def attend(self, stream: _Stream) -> None:
         loop = asyncio.get_running_loop()
-        writer, heard = loop.create_task(self._write(stream)), loop.time()
+        reader = loop.create_task(self._read(stream))
+        reader.add_done_callback(lambda _: self.dismiss())
         try:
-            while isinstance(message := await stream.read(), wire.Request):
-                heard = loop.time()
-                self._table.serve(self._decode(message), self.post)
+            with suppress(grpc.aio.BaseError):  # The client has gone.
+                while message := await self._outbox.get():
+                    await stream.write(message)
         finally:
-            writer.cancel()
+            reader.cancel()
             self._table.forget(self.post)
-            if self._entry and loop.time() - heard < _PROMPT:
+            if self._entry and time.monotonic() - self._heard < _PROMPT:
                 loop.call_later(self._linger, self._table.expire, *self._entry)
 
-    async def _write(self, stream: _Stream) -> None:
-        with suppress(grpc.aio.BaseError):  # The stream has ended, as the reader sees too.
-            while True:
-                await stream.write(await self._outbox.get())
+    def dismiss(self) -> None:
+        self._outbox.put_nowait(None)
+
+    async def _read(self, stream: _Stream) -> None:
+        with suppress(grpc.aio.BaseError):
+            while isinstance(message := await stream.read(), wire.Request):
+                self._heard = time.monotonic()
+                self._table.serve(self._decode(message), self.post)
 
     def _decode(self, message: wire.Request) -> store.Request:
         kind = message.WhichOneof("kind")
@@ -257,25 +270,3 @@ class _Client:
 def _item(key: str, item: store.Item | None) -> wire.Item:
     value, revision = item or (b"", "")
     return wire.Item(key=key, revision=revision, value=value)
-
-
-def _claim(endpoint: Endpoint) -> socket.socket:
-    """Settles which of a machine's agents gets the port, since gRPC logs a failure to bind."""
-    with ExitStack() as stack:
-        claim = stack.enter_context(socket.socket(socket.AF_UNIX))
-        try:
-            claim.bind(f"\0stagewire-rendezvous-{endpoint}")
-        except OSError:
-            raise PortTakenError(endpoint.port, by_service=True) from None
-        try:
-            with socket.socket(
-                socket.AF_INET6 if ":" in endpoint.host else socket.AF_INET
-            ) as trial:
-                trial.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, True)
-                trial.bind(endpoint)
-        except OSError as error:
-            if error.errno == errno.EADDRINUSE:
-                raise PortTakenError(endpoint.port, by_service=False) from None
-            raise RendezvousError(f"cannot listen on {endpoint}: {error.strerror}") from None
-        stack.pop_all()
-    return claim
