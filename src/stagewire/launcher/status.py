@@ -65,7 +65,7 @@ def _local_jobs(run_id: str) -> list[_Job]:
 
 def _describe(job: _Job) -> Iterator[str]:
     yield f"job {job['run_id']}: {job['phase']}" + (f" ({job['reason']})" if job["reason"] else "")
-    if "members" in job:
+    if job.get("members"):
         least, most = job["min_nodes"], job["max_nodes"]
         yield (
             f"  generation {job['generation']}, nodes {len(job['members'])} of "
