@@ -455,7 +455,7 @@ def test_code_that_differs_between_ranks_is_refused():
 
         Pipeline(Model(code, blocks=2), loss_fn=F.mse_loss, streams=streams).step(x, target=y)
 
-    with pytest.raises(PipelineError, match="came to sin on chunk 1, .* came to cos"):
+    with pytest.raises(PipelineError, match=r"came to sin on chunk 1, .* came to cos"):
         on_ranks(2, train)
 
 

@@ -4,12 +4,13 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple, Protocol
 
+import torch
 from torch import Tensor, nn
 
 from stagewire.pipeline.boundary import Arrival, pack
 from stagewire.pipeline.checkpoint import Checkpoint, Region, is_recomputing
 from stagewire.pipeline.microbatch import Call
-from stagewire.pipeline.randomness import reseed
+from stagewire.pipeline.randomness import derive, restart_at
 from stagewire.pipeline.sequence import modules_in
 from stagewire.pipeline.skip.namespace import Key
 from stagewire.pipeline.skip.store import thread
@@ -67,7 +68,12 @@ class SequenceChunk:
     """Layers that are called in turn, each with what the one before returned."""
 
     def __init__(
-        self, layers: Sequence[nn.Module], start: int, is_last: bool, skips: Sequence[Key]
+        self,
+        layers: Sequence[nn.Module],
+        start: int,
+        is_last: bool,
+        skips: Sequence[Key],
+        device: torch.device,
     ) -> None:
         """`start` layers come before these. `skips` lists the model's, alike on all ranks."""
         self.modules = modules_in(layers)
@@ -75,6 +81,7 @@ class SequenceChunk:
         self._layers = list(enumerate(layers, start))
         self._is_last = is_last
         self._skips = skips
+        self._device = device
 
     def forward(self, message: Any, task: Task) -> Passed:
         def run(*values: Any) -> Any:
@@ -126,6 +133,6 @@ class SequenceChunk:
     ) -> Any:
         for number, layer in self._layers:
             if type(layer) not in _NEVER_RANDOM or layer._forward_hooks or layer._forward_pre_hooks:
-                reseed(seed, number)
+                restart_at(derive(seed, number), self._device)
             args, keywords = (layer(*args, **keywords) if keywords else layer(*args),), None
         return args[0]

@@ -4,7 +4,6 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from time import perf_counter
 from typing import Any
 
 import torch
@@ -20,9 +19,9 @@ from stagewire.pipeline.group import Group, Tag
 from stagewire.pipeline.loss import Collector, StepLoss
 from stagewire.pipeline.microbatch import Call
 from stagewire.pipeline.post import Post
-from stagewire.pipeline.randomness import derive, reseed
+from stagewire.pipeline.randomness import derive, restart_at
 from stagewire.pipeline.schedule import Action, Pass, Placement, Program, forwards_first
-from stagewire.pipeline.timeline import Span, Timeline
+from stagewire.pipeline.stopwatch import Stopwatch
 
 
 class Executor:
@@ -49,6 +48,7 @@ class Executor:
         self.last = len(placement) - 1
         self.last_rank = group.rank_of(placement[-1])
         self.has_last = self.last in chunks
+        self.needs_batch = self.has_last or any(chunk.needs_call for chunk in chunks.values())
         self.names = names
         self.unaudited = set(chunks) - {self.last}
 
@@ -62,7 +62,7 @@ class Executor:
 
     def train(
         self, program: Program, calls: "Calls", seed: int, loss: StepLoss | None, recomputed: int
-    ) -> Timeline:
+    ) -> Stopwatch:
         """Run `program`, recomputing the first `recomputed` micro-batches."""
         return _Step(self, calls, seed, loss, recomputed).run(program)
 
@@ -86,7 +86,7 @@ class _Forward:
         self._calls = calls
         self._seed = seed
         self._collector = loss
-        self._waited = 0.0
+        self._stopwatch = Stopwatch(stage.device)
 
     def forward(self, number: int, microbatch: int, region: Region | None) -> Passed:
         stage, chunk = self._stage, self._stage.chunks[number]
@@ -104,14 +104,14 @@ class _Forward:
         if collector is None:
             stage.post.send(number, number + 1, passed.value)
         else:
-            reseed(task.seed, -1)
+            restart_at(derive(task.seed, -1), stage.device)
             collector.forward(microbatch, passed.value)
         return passed
 
     def _receive(self, source: int, destination: int) -> Any:
-        start = perf_counter()
+        start = self._stopwatch.mark()
         message = self._stage.post.receive(source, destination)
-        self._waited += perf_counter() - start
+        self._stopwatch.waited(start)
         return message
 
 
@@ -131,23 +131,23 @@ class _Step(_Forward):
         self._final = -1
         self._autocast = torch.is_autocast_enabled(stage.device.type)
 
-    def run(self, program: Program) -> Timeline:
+    def run(self, program: Program) -> Stopwatch:
         self._final = max((action.microbatch for action in program), default=-1)
-        timeline, actions, order_is_settled = [], deque(program), False
+        actions, order_is_settled = deque(program), False
         while actions:
-            action, start, self._waited = actions[0], perf_counter(), 0.0
+            start = self._stopwatch.mark()
+            if actions[0].kind is not Pass.FORWARD and not order_is_settled:
+                order_is_settled = True
+                if self._loss_needs_all_outputs():
+                    actions = deque(forwards_first(actions))
+            action = actions.popleft()
             if action.kind is Pass.FORWARD:
                 self._forward(action)
             else:
-                if not order_is_settled:
-                    order_is_settled = True
-                    if self._loss_needs_all_outputs():
-                        actions = deque(forwards_first(actions))
-                        continue
                 with self._without_autocast():
                     self._weights(action) if action.kind is Pass.WEIGHT else self._backward(action)
-            timeline.append(Span(actions.popleft(), start, perf_counter(), self._waited))
-        return timeline
+            self._stopwatch.finished(action, start)
+        return self._stopwatch
 
     def _forward(self, action: Action) -> None:
         stage, (_, number, microbatch) = self._stage, action
@@ -164,9 +164,9 @@ class _Step(_Forward):
         """That is known from the first output, which comes before any backward pass can start."""
         if self._loss is not None:
             return self._loss.joined
-        start = perf_counter()
+        start = self._stopwatch.mark()
         joined: bool = self._stage.group.streams.recv(self._stage.last_rank, Tag.ORDER)
-        self._waited += perf_counter() - start
+        self._stopwatch.waited(start)
         return joined
 
     def _backward(self, action: Action) -> None:

@@ -43,7 +43,7 @@ _ENTRY: Any = torch.autograd.function._SingleLevelFunction
 
 
 def _apply(cls: type, /, *args: Any, **kwargs: Any) -> Any:
-    run = super(_ENTRY, cls).apply  # type: ignore[arg-type]
+    run = super(_ENTRY, cls).apply
     handler = _thread.handler
     return run(*args, **kwargs) if handler is None else handler(cls, run, args, kwargs)
 

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from stagewire.pipeline.checkpoint import check_mode, count_checkpointed
 from stagewire.pipeline.costs import merge
+from stagewire.pipeline.devices import choose_device, moved
 from stagewire.pipeline.errors import Refusal
 from stagewire.pipeline.executor import Calls
 from stagewire.pipeline.group import Group
@@ -25,8 +26,8 @@ from stagewire.pipeline.report import Report, make_report
 from stagewire.pipeline.scaling import GradScaler
 from stagewire.pipeline.schedule import parse_schedule
 from stagewire.pipeline.stage import Stage, check_same_everywhere
+from stagewire.pipeline.stopwatch import Stopwatch
 from stagewire.pipeline.storage import Optimizers, Storage
-from stagewire.pipeline.timeline import Timeline
 from stagewire.transport import Streams
 
 Path = str | os.PathLike[str]
@@ -59,7 +60,8 @@ class Pipeline:
         batches: `"global"` if every rank is given the whole batch, or `"replica"` if each is given
             only its replica's share.
         weights: A safetensors file or a directory of them, for a model on the meta device.
-        device: Where this rank's layers run.
+        device: Where this rank's layers run: by default where the model is. `"cuda"` is the GPU of
+            this process's local rank, and `"auto"` is that if there is one.
         streams: The ranks to run on, which the pipeline takes over. By default, the whole job.
     """
 
@@ -94,12 +96,12 @@ class Pipeline:
                 checkpoint = "always" if checkpoint else "never"
             check_mode(checkpoint)
             schedule = parse_schedule(schedule)
-            device = torch.device("cpu" if device is None else device)
-            if device.type != "cpu":
-                raise ValueError(f"a pipeline runs on the CPU, not on {device}")
+            if not isinstance(model, nn.Module):
+                raise TypeError(f"the model must be an nn.Module, not a {type(model).__name__}")
+            device = choose_device(device, model)
             settings = [f"{microbatches=}", f"{schedule=}", f"{memory=}", f"{replicas=}"]
             given = [f"loss_fn: {loss_fn is not None}", f"sample: {sample is not None}"]
-            check_same_everywhere(everyone, [*settings, f"{batches=}", *given])
+            check_same_everywhere(everyone, [*settings, f"{batches=}", *given, device.type])
 
         self._group = group = Group(streams, replicas)
         with group.operation("Pipeline()"):
@@ -118,7 +120,7 @@ class Pipeline:
         self._per_replica = batches == "replica"
         self._device = device
         self._scaler: GradScaler | None = None
-        self._timeline: Timeline = []
+        self._stopwatch: Stopwatch | None = None
         self._steps = 0
         self._evaluations = 0  # Since the last step.
 
@@ -172,11 +174,11 @@ class Pipeline:
             scale = None if self._scaler is None else self._scaler.scale
             with stage.running(), stage.gradients.collecting():
                 loss = self._loss.training(batch, scale) if executor.has_last else None
-                self._timeline = executor.train(program, Calls(batch.calls), seed, loss, recomputed)
+                stopwatch = executor.train(program, Calls(batch.calls), seed, loss, recomputed)
                 value = self._finish(loss)
-            self._steps, self._evaluations = self._steps + 1, 0
+            self._steps, self._evaluations, self._stopwatch = self._steps + 1, 0, stopwatch
             if self._planner.end_step():
-                self._planner.observe(group.gather(self._timeline)[: group.stages])
+                self._planner.observe(group.gather(stopwatch.timeline())[: group.stages])
             return cast(Tensor, value)
 
     def evaluate(self, /, *args: Any, target: Any = None, **kwargs: Any) -> Any:
@@ -237,11 +239,11 @@ class Pipeline:
         layout = self._layout
         with self._group.operation("report"):
             self._group.agree("report")
-            if not any(self._group.gather(bool(self._timeline))):
+            if self._stopwatch is None:
                 raise Refusal("there is nothing to report yet: call step first")
             return make_report(
                 self._group,
-                self._timeline,
+                self._stopwatch.timeline(),
                 layout.placement,
                 self._planner.name,
                 layout.runs,
@@ -282,6 +284,10 @@ class Pipeline:
         fingerprint = batch.fingerprint() if group.size > 1 else 0
         seed = group.agree(call, fingerprint, torch.initial_seed(), per_replica=per_replica)
         seed = derive(seed, self._steps, number, group.replica)
+        if self._device.type == "cuda" and self._stage.executor.needs_batch:
+            # Only now, since the fingerprint of a batch on the GPU would wait for the GPU.
+            args, kwargs, target = moved((args, kwargs, target), self._device)
+            batch = Batch(args, kwargs, target, self._microbatches, share, may_be_empty=per_replica)
         if probes := self._loss.probe(batch):
             self._check_loss(batch, probes, seed)
         return batch, seed

@@ -56,14 +56,14 @@ def drawing_from(generator: torch.Generator) -> Iterator[None]:
 
 
 @contextmanager
-def own_random_numbers() -> Iterator[None]:
-    """Let the body reseed this thread's generator, and leave it as it was."""
-    generator = _generator()
-    state = generator.get_state()
+def own_random_numbers(device: torch.device) -> Iterator[None]:
+    """Let the body reseed this thread's generator and that of `device`, and leave them as found."""
+    states = [(generator, generator.get_state()) for generator in _generators(device)]
     try:
         yield
     finally:
-        generator.set_state(state)
+        for generator, state in states:
+            generator.set_state(state)
 
 
 def derive(*key: int) -> int:
@@ -71,21 +71,19 @@ def derive(*key: int) -> int:
     return hash(key) & (2**63 - 1)
 
 
-def restart_at(seed: int) -> None:
-    _generator().manual_seed(seed)
-
-
-def reseed(*key: int) -> None:
-    """From here on, draw numbers that depend on `key` alone, and not on the rank or the past."""
-    restart_at(derive(*key))
+def restart_at(seed: int, device: torch.device) -> None:
+    """From here on, draw numbers that depend on `seed` alone, and not on the rank or the past."""
+    for generator in _generators(device):
+        generator.manual_seed(seed)
 
 
 def current_seed() -> int:
-    return _generator().initial_seed()
+    return (_thread.generator or torch.default_generator).initial_seed()
 
 
-def _generator() -> torch.Generator:
-    return _thread.generator or torch.default_generator
+def _generators(device: torch.device) -> list[torch.Generator]:
+    cpu = _thread.generator or torch.default_generator
+    return [cpu, torch.cuda.default_generators[device.index]] if device.type == "cuda" else [cpu]
 
 
 @contextmanager

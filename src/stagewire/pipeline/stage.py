@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 from stagewire.pipeline.chunk import Chunk, SequenceChunk
+from stagewire.pipeline.devices import making_current
 from stagewire.pipeline.errors import PipelineError
 from stagewire.pipeline.executor import Executor
 from stagewire.pipeline.gradients import Gradients
@@ -46,9 +47,12 @@ class Stage:
         # Ranks that are threads of one process cannot share its generator and still replay masks.
         process = _INTERPRETER, os.getpid()
         self._generator = torch.Generator() if group.gather(process).count(process) > 1 else None
-        self._group, device = group, wishes.device
+        self._group = group
+        self._device = device = wishes.device
+        if device.type == "cuda":
+            torch.cuda.init()  # type: ignore[no-untyped-call]
         model, compile_ = _uncompiled(model)
-        with self._own_generator():
+        with making_current(device), self._own_generator():
             layout = lay_out(model, wishes, group)
         check_same_everywhere(group, layout.describe())
         if group.rank == 0 and wishes.microbatches * group.replicas > 1:
@@ -87,7 +91,7 @@ class Stage:
     @contextmanager
     def running(self) -> Iterator[None]:
         """Wrap passes, up to a message that shows that the last stage has finished its own."""
-        with self._own_generator(), own_random_numbers():
+        with making_current(self._device), self._own_generator(), own_random_numbers(self._device):
             if self._relay is None:
                 yield
             else:
@@ -108,7 +112,7 @@ class Stage:
             return ReplayChunk(self._relay, number)
         start, end = [*pairwise([0, *layout.starts, len(layout.uses)])][number]
         layers = [use.layer for use in layout.uses[start:end] if use.layer is not None]
-        return SequenceChunk(layers, start, end == len(layout.uses), layout.skips)
+        return SequenceChunk(layers, start, end == len(layout.uses), layout.skips, self._device)
 
 
 def check_same_everywhere(group: Group, description: list[str]) -> None:
@@ -124,8 +128,6 @@ def check_same_everywhere(group: Group, description: list[str]) -> None:
 
 def _uncompiled(model: nn.Module) -> tuple[nn.Module, Callable[[Any], Any] | None]:
     """For `torch.compile(model)`, the model and a function that compiles with the same options."""
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"the model must be an nn.Module, not a {type(model).__name__}")
     if model._compiled_call_impl is not None:
         raise TypeError(
             "a model that is compiled in place cannot be cut: pass torch.compile(model), or call "

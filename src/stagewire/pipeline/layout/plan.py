@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from stagewire.pipeline.balance import estimate_cost
 from stagewire.pipeline.costs import Cost, merge
+from stagewire.pipeline.devices import moved
 from stagewire.pipeline.group import Group
 from stagewire.pipeline.hollow import Hollow
 from stagewire.pipeline.layout.layers import Anatomy, Use
@@ -149,6 +150,7 @@ def _surveyed(anatomy: Anatomy, uses: list[Use], wishes: Wishes, group: Group) -
         args, keywords = (sample,), {}
     else:
         args, keywords = (sample, {}) if isinstance(sample, tuple) else ((), dict(sample))
+    args, keywords = moved((args, keywords), wishes.device)
     batch = Batch(args, keywords, None, wishes.microbatches, (0, group.replicas))
     # Every rank runs it, in case a layer takes part in a collective.
     found = group.broadcast(survey(model, uses, batch, wishes.device), 0)
@@ -261,8 +263,6 @@ def _check_weights_exist(model: nn.Module) -> None:
             raise ValueError(f"{name} is lazy and has no shape yet: run the model once first")
         if isinstance(tensor, Hollow):
             raise ValueError(f"the model is part of another pipeline, where {tensor!r}")
-        if not (tensor.is_cpu or tensor.is_meta):
-            raise ValueError(f"{name} is on {tensor.device}, but a pipeline runs on the CPU")
 
 
 def _check_no_hidden_ties(parameters: list[Weight]) -> None:

@@ -1,11 +1,11 @@
 """Runs a model on a sample, to see in which order it uses its layers and what each costs.
 
-It leaves no trace on the model, and holds one layer's graph at a time. Weights on the meta device
-get random values for as long as their layer runs.
+It leaves no trace on the model, and holds one layer's graph at a time. Weights are on the device
+only while their layer runs, with random values if they are meta tensors.
 """
 
 import time
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import ExitStack
 from typing import Any
@@ -37,21 +37,15 @@ def survey(
 ) -> list[tuple[str, Cost | None]]:
     """Each call of one of the layers in `uses`, and each use of their weights from outside them."""
     names = {use.layer: use.name for use in reversed([*uses]) if use.layer is not None}
-    owned = {id(t) for layer in names for t in (*layer.parameters(), *layer.buffers())}
-    weights = {
-        id(tensor): name
-        for name, tensor in (*model.named_parameters(), *model.named_buffers())
-        if id(tensor) in owned
-    }
     runs: list[list[tuple[str, Cost | None]]] = []
     deadline = time.perf_counter() + _ENOUGH_SECONDS
     # The first run warms up, and noise only ever adds, so the fastest of several is the cost.
     while len(runs) < 2 or (len(runs) < _RUNS and time.perf_counter() < deadline):
-        call, run = next(sample.calls()), _Run(names, weights, device)
         with ExitStack() as undo:
-            undo.enter_context(own_random_numbers())
-            restart_at(0)
+            undo.enter_context(own_random_numbers(device))
+            restart_at(0, device)
             LayerState([*model.modules()]).restore(undo)
+            call, run = next(sample.calls()), _Run(model, names, device)
             with torch.enable_grad(), intercepting_layers(names, run.call), run:
                 model(*call.args, **call.keywords or {})
         runs.append(run.finish())
@@ -63,15 +57,15 @@ def survey(
 
 
 class _Run(TorchFunctionMode):
-    def __init__(
-        self, names: dict[nn.Module, str], weights: dict[int, str], device: torch.device
-    ) -> None:
+    def __init__(self, model: nn.Module, names: dict[nn.Module, str], device: torch.device) -> None:
         super().__init__()
         self._names = names
-        self._weights = weights
+        self._all = {id(t): name for name, t in (*model.named_parameters(), *model.named_buffers())}
+        owned = (id(t) for layer in names for t in (*layer.parameters(), *layer.buffers()))
+        self._weights = {key: self._all[key] for key in owned}
         self._like = torch.empty(0, device=device)
         self._found: list[tuple[str, Cost | None]] = []
-        self._glue: Counter[int] = Counter()  # Nanoseconds, by the layer's call that came before.
+        self._glue: dict[int, float] = defaultdict(float)  # By the layer's call that came before.
         self._latest = 0
         self._in_layer = False
 
@@ -79,16 +73,16 @@ class _Run(TorchFunctionMode):
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         if func in PLACE:
-            return func(self._like if args[0].is_meta else args[0])
+            return func(self._like if self._is_away(args[0]) else args[0])
         if func in FORM or func in HISTORY:
             return func(*args, **kwargs or {})
         operands = flatten([args, [*(kwargs or {}).values()]])
         self._found += [(self._weights[id(o)], None) for o in operands if id(o) in self._weights]
-        if any(isinstance(operand, Tensor) and operand.is_meta for operand in operands):
+        if any(isinstance(operand, Tensor) and self._is_away(operand) for operand in operands):
             args, kwargs = tree_map_only(Tensor, self._with_values, (args, kwargs))
-        start = time.perf_counter_ns()
+        start = self._now()
         result = func(*args, **kwargs or {})
-        self._glue[self._latest] += time.perf_counter_ns() - start
+        self._glue[self._latest] += self._now() - start
         return result
 
     def call(self, layer: nn.Module, run: Function, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -107,10 +101,10 @@ class _Run(TorchFunctionMode):
 
     def finish(self) -> list[tuple[str, Cost | None]]:
         """Code between layers, such as the loss, is charged to the layer before it."""
-        for place, nanoseconds in self._glue.items():
+        for place, extra in self._glue.items():
             name, cost = self._found[place] if self._found else ("", None)
             if cost is not None:
-                forward, backward = (seconds + nanoseconds / 1e9 for seconds in cost.seconds)
+                forward, backward = (seconds + extra for seconds in cost.seconds)
                 self._found[place] = name, Cost(cost.work, forward, backward, cost.held, cost.sent)
         return self._found
 
@@ -126,16 +120,16 @@ class _Run(TorchFunctionMode):
             saved.append(tensor.detach())
             return saved[-1]
 
-        start = time.perf_counter()
+        start = self._now()
         with saved_tensors_hooks(save, lambda tensor: tensor):
             output = torch.func.functional_call(layer, weights, tuple(args), kwargs)
-        middle = time.perf_counter()
+        middle = self._now()
         roots = [tensor for tensor in _tensors(output) if tensor.grad_fn is not None]
         leaves = [tensor for tensor in inputs if tensor.requires_grad]
         if roots and leaves:
             seeds = [torch.ones_like(root) for root in roots]
             torch.autograd.grad(roots, leaves, seeds, retain_graph=True, allow_unused=True)
-        end = time.perf_counter()
+        end = self._now()
 
         held = storage_sizes(saved)
         for address in storage_sizes([*weights.values()]):
@@ -149,9 +143,18 @@ class _Run(TorchFunctionMode):
             estimate_cost(layer), middle - start, end - middle, sum(held.values()), sent
         )
 
+    def _is_away(self, tensor: Tensor) -> bool:
+        """Whether it is a weight, or made from one, that is not on the device yet."""
+        return tensor.is_meta or (id(tensor) in self._all and tensor.device != self._like.device)
+
+    def _now(self) -> float:
+        if self._like.is_cuda:
+            torch.cuda.synchronize(self._like.device)
+        return time.perf_counter()
+
     def _with_values(self, tensor: Tensor) -> Tensor:
         if not tensor.is_meta:
-            return tensor
+            return tensor.to(self._like.device) if self._is_away(tensor) else tensor
         made = torch.zeros_like(tensor, device=self._like.device)
         return made.uniform_(0.001, 0.02) if made.is_floating_point() else made
 

@@ -21,7 +21,7 @@ from stagewire.pipeline.interception import (
 )
 from stagewire.pipeline.layout import Layout
 from stagewire.pipeline.layout.layers import is_compiled
-from stagewire.pipeline.randomness import current_seed, reseed, restart_at, seed_python
+from stagewire.pipeline.randomness import current_seed, derive, restart_at, seed_python
 from stagewire.pipeline.replay.depot import Depot, Ticket
 from stagewire.pipeline.replay.passage import Cut, Entry, Layer, Passage
 from stagewire.pipeline.replay.values import Landmarks, Manifest, Values
@@ -35,7 +35,7 @@ class Relay:
         self.model = layout.model
         self.device = device
         self.last_chunk = len(layout.placement) - 1
-        self.depot = Depot(group, layout.placement)
+        self.depot = Depot(group, layout.placement, device)
         self.layers = _describe_layers(layout, group.stage)
         inside = {module for layer in self.layers.values() for module in layer.modules}
         self.glue = [module for module in self.model.modules() if module not in inside]
@@ -69,7 +69,7 @@ class Relay:
             # Each layer's seed follows from the one before, which is part of the generator's state.
             # So it comes out the same when torch's `checkpoint` rewinds and calls the layer again.
             if (number := self._numbers.get(module)) is not None:
-                reseed(current_seed(), number)
+                restart_at(derive(current_seed(), number), self.device)
             return run(*args, **kwargs)
 
         if self.passage is None:
@@ -141,7 +141,7 @@ class _Visit:
             cut,
             is_writing=is_first_run and not is_last,
         )
-        restart_at(self._seed)
+        restart_at(self._seed, relay.device)
         seed_python(self._task.seed)
         outer, thread.store, relay.passage = thread.store, {}, passage
         try:

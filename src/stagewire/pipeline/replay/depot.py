@@ -6,11 +6,13 @@ from collections.abc import Hashable
 from contextlib import suppress
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from stagewire.errors import ClosedError, PeerError
 from stagewire.pipeline.group import Group, Tag
 from stagewire.pipeline.schedule import Placement
+from stagewire.pipeline.stream import Stream, current_stream
 
 
 class Ticket(NamedTuple):
@@ -22,7 +24,9 @@ class Ticket(NamedTuple):
 
 
 class Depot:
-    def __init__(self, group: Group, placement: Placement) -> None:
+    def __init__(self, group: Group, placement: Placement, device: torch.device) -> None:
+        self._device = device
+        self._stream = Stream()  # The one on which the tensors were made.
         self._group = group
         self._placement = placement
         # Shared with the serving threads, which only read this and add to the sets in it.
@@ -35,6 +39,7 @@ class Depot:
         return self._wanted.setdefault(kind, set())
 
     def keep(self, ticket: Ticket, tensors: dict[int, Tensor], wanted: set[int]) -> None:
+        self._stream = current_stream(self._device)
         self._shelves[ticket] = tensors, wanted
         if not self._servers:
             # This stage may be in the middle of a long pass, or waiting for the one that asks.
@@ -80,7 +85,8 @@ class Depot:
             with suppress(PeerError, ClosedError):
                 while True:
                     *ticket, number = streams.recv(peer, Tag.REQUESTS)
-                    streams.send(peer, self._find(Ticket(*ticket), number), Tag.ANSWERS)
+                    with self._stream.use():
+                        streams.send(peer, self._find(Ticket(*ticket), number), Tag.ANSWERS)
         except Exception:
             failure = traceback.format_exc()
             self._group.close(f"stage {self._group.stage} could not send a tensor:\n{failure}")

@@ -18,15 +18,20 @@ from stagewire.pipeline.skip.namespace import Namespace
 from stagewire.pipeline.snapshot import version
 from stagewire.pipeline.withheld import Withheld, withhold
 
+_CPU = torch.device("cpu")
+
 Encoded = int | bytes
 """A value with numbers for its tensors: one bare number, or a pickle."""
+
+Form = tuple[tuple[int, ...], torch.dtype, bool]
+"""A tensor's shape and dtype, and whether it is on the CPU and not on its stage's GPU."""
 
 
 @dataclass
 class Manifest:
     """What one chunk tells the next about the numbered tensors."""
 
-    forms: list[tuple[tuple[int, ...], torch.dtype]] = field(default_factory=list)
+    forms: list[Form] = field(default_factory=list)
     keepers: dict[int, int] = field(default_factory=dict)
     """For each tensor that the model can still reach, the chunk that has its contents."""
     sent: list[int] = field(default_factory=list)
@@ -133,10 +138,9 @@ class Values:
             if reference < 0:
                 return self._landmarks.objects[-1 - reference]
             if reference not in self._inherited:
-                shape, dtype = self._forms[reference]
                 fetch = partial(self._fetch, reference)
                 leaf = self.leaves.get(reference)
-                self._inherit(reference, withhold(shape, dtype, self._device, fetch, leaf))
+                self._inherit(reference, withhold(*self._form_here(reference), fetch, leaf))
             return self._inherited[reference]
 
         if isinstance(encoded, int):
@@ -180,12 +184,14 @@ class Values:
         tensor = self._inherited.get(number)
         return tensor.contents if isinstance(tensor, Withheld) else tensor
 
+    def _form_here(self, number: int) -> tuple[tuple[int, ...], torch.dtype, torch.device]:
+        shape, dtype, is_cpu = self._forms[number]
+        return shape, dtype, _CPU if is_cpu else self._device
+
     def _make_leaf(self, number: int) -> Tensor:
-        shape, dtype = self._forms[number]
+        shape, dtype, device = self._form_here(number)
         strides = (0,) * len(shape)
-        return torch.empty_strided(
-            shape, strides, dtype=dtype, device=self._device, requires_grad=True
-        )
+        return torch.empty_strided(shape, strides, dtype=dtype, device=device, requires_grad=True)
 
     def _inherit(self, number: int, tensor: Tensor) -> None:
         self._inherited[number] = tensor
@@ -202,8 +208,8 @@ class Values:
         self._numbers[id(tensor)] = weakref.ref(tensor), number
 
 
-def _form(tensor: Tensor) -> tuple[tuple[int, ...], torch.dtype]:
-    return () if tensor.is_nested else tuple(tensor.shape), tensor.dtype
+def _form(tensor: Tensor) -> Form:
+    return () if tensor.is_nested else tuple(tensor.shape), tensor.dtype, tensor.is_cpu
 
 
 class _Pickler(pickle.Pickler):
