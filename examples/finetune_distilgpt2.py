@@ -64,13 +64,12 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("text", type=text_file, help="a UTF-8 file to learn from")
     parser.add_argument("--model", default="distilbert/distilgpt2", help="a Hub name or directory")
     parser.add_argument("--output", type=Path, default="finetuned", help="default: %(default)s")
-    parser.add_argument("--steps", type=int, default=50, help="default: %(default)s")
+    parser.add_argument("--steps", type=int, default=30, help="default: %(default)s")
     args = parser.parse_args(arguments)
     if args.steps < 1:
         parser.error("--steps must be at least 1")
 
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
+    transformers.logging.set_verbosity(transformers.logging.ERROR)
     source = args.model
     if not Path(source).is_dir():
         source = snapshot_download(source, allow_patterns=["*.json", "*.txt", "model*.safetensors"])
@@ -80,8 +79,9 @@ def main(arguments: list[str] | None = None) -> None:
         parser.error(f"the text has only {len(ids)} tokens; training needs {CONTEXT} or more")
 
     torch.manual_seed(0)
+    config = AutoConfig.from_pretrained(source)
     with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(source))
+        model = AutoModelForCausalLM.from_config(config)  # type: ignore[no-untyped-call]
     pipe = Pipeline(model, weights=source, microbatches=4)
     train(pipe, ids, args.steps)
     pipe.save(args.output)

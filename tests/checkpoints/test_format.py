@@ -78,6 +78,7 @@ def test_plain_values_come_back_exactly_through_strict_json(value):
     assert repr(decode(json.loads(text), {})) == repr(value)
 
 
+@pytest.mark.filterwarnings("ignore:Sparse CSR tensor support")
 def test_tensors_of_every_kind_come_back_and_safetensors_reads_the_same(tmp_path):
     base = torch.arange(24.0).reshape(4, 6)
     plain = {name: (base + 1).to(dtype) for name, dtype in DTYPES.items() if name != "F8_E8M0"}
@@ -91,6 +92,7 @@ def test_tensors_of_every_kind_come_back_and_safetensors_reads_the_same(tmp_path
     }
     others = {
         "sparse": base.to_sparse(),
+        "by rows": base.to_sparse_csr(),
         "double complex": torch.tensor([1 + 2j], dtype=torch.complex128),
         "nested": {1: base[0], "1": base[1], "more": (np.arange(3), np.float32(0.5))},
     }

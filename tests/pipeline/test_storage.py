@@ -10,9 +10,7 @@ from safetensors.torch import load_file
 from torch import nn
 from torch.nn import functional as F
 
-from stagewire.checkpoints import CheckpointError
-from stagewire.pipeline import Pipeline, Refusal
-from stagewire.pipeline.storage import load_checkpoint
+from stagewire.pipeline import CheckpointError, Pipeline, Refusal, load_checkpoint
 from tests.pipeline.ranks import mlp, on_pipeline, on_ranks, regression
 
 EXACTLY = {"rtol": 0, "atol": 0}

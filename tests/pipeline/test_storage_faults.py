@@ -1,6 +1,7 @@
 """Saves that are killed or run out of disk, and memory, in real processes."""
 
 import contextlib
+import ctypes
 import itertools
 import multiprocessing
 import os
@@ -147,6 +148,8 @@ def peak_growths(rank, directory):
             model = Wide(width)
         return join(rank, directory / name, model, 3, split=[4, 8], **options)
 
+    # Fixing M_MMAP_THRESHOLD makes malloc return these small weights as it does real ones.
+    ctypes.CDLL(None).mallopt(-3, 1 << 17)
     build("warm", 2).save(directory / "saved")
     start = peak()
     pipe = build("first", 1024)
@@ -160,7 +163,6 @@ def peak_growths(rank, directory):
 
 def test_no_rank_holds_more_than_its_share_and_a_weight_or_two(job, tmp_path):
     share, weight = 16, 4  # MiB
-    environment = {"MALLOC_MMAP_THRESHOLD_": "131072"}
-    for one, two in job.run(peak_growths, 3, tmp_path, env=environment):
+    for one, two in job.run(peak_growths, 3, tmp_path):
         assert share / 2 < one < share + 3.5 * weight
         assert two < 2 * share + 3.5 * weight

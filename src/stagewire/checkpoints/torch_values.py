@@ -83,7 +83,7 @@ def _encode_tensor(arrays: dict[str, Array], value: Tensor, name: str) -> Any:
         return {"sparse": [indices, values, list(value.shape)]}
     if value.layout in (torch.sparse_csr, torch.sparse_csc):
         layout = str(value.layout).removeprefix("torch.")
-        return {"compressed": [_encode_tensor(arrays, value.to_sparse_coo(), name), layout]}
+        return {"compressed": [_encode_tensor(arrays, value.to_sparse(), name), layout]}
     if value.dtype in (torch.complex32, torch.complex128):
         return {"pairs": _encode_tensor(arrays, torch.view_as_real(value.resolve_conj()), name)}
     if not is_plain(value) or value.dtype not in _NAMES:
@@ -131,7 +131,7 @@ class ItemReader:
         item = checkpoint.item(name, kind)
         self.directory = checkpoint.directory
         self.about, self.entries = item["about"], item["entries"]
-        self._find = lambda tensor: checkpoint.tensor(name, tensor)
+        self._find = partial(checkpoint.tensor, name)
 
     def tensors(self, entry: str) -> list[Stored]:
         """What must be verified before the entry is read."""

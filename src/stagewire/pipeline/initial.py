@@ -51,7 +51,8 @@ def give_values(
         for tensor, value in zip(wanted, initialise(model, wanted, seed), strict=True):
             _replace(tensor, value)
 
-    on_all(group, initialise_held)
+    if blank:
+        on_all(group, initialise_held)
     # An initialiser may draw from NumPy, or round differently on another machine.
     copied = [w for w in weights if len(w.stages) * group.replicas > 1]
     made = [w for w in copied if w.name in blank or id(w.tensor) in loaded]
@@ -84,7 +85,7 @@ def _load(
 
     def load(tensor: Tensor, recipe: Recipe) -> None:
         value = recipe.value()
-        if tensor.is_meta and isinstance(value, Tensor):
+        if tensor.is_meta and isinstance(value, Tensor) and not is_plain(value):
             _replace(tensor, value.to(device, tensor.dtype, copy=True))
             return
         if tensor.is_meta:
@@ -153,7 +154,7 @@ def _replace(tensor: Tensor, value: Tensor) -> None:
     # `tensor.data = ...` cannot leave the meta device, and `swap_tensors` refuses a tensor with a
     # weak reference, as all of an RNN's have.
     value = value.detach().requires_grad_(tensor.requires_grad)
-    torch._C._swap_tensor_impl(tensor, value)  # type: ignore[attr-defined]
+    torch._C._swap_tensor_impl(tensor, value)
     if hooks[0]:
         own._backward_hooks = hooks[0]
     if hooks[1]:

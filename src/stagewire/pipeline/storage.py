@@ -197,7 +197,7 @@ class Storage:
 
     def _begin(self, call: str, optimizer: Optimizers) -> dict[str, Optimizer]:
         """The optimizers by item name, once it is clear that no rank forgot its own."""
-        listed = list(optimizer) if isinstance(optimizer, list | tuple) else [optimizer]
+        listed: list[Any] = list(optimizer) if isinstance(optimizer, list | tuple) else [optimizer]
 
         def check() -> tuple[bool, bool]:
             for each in listed:

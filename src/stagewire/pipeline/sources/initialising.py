@@ -184,7 +184,7 @@ def _unset(like: Tensor) -> Tensor:
     tensor = torch.empty_like(like, device="cpu", requires_grad=False)
     if tensor.is_floating_point() or tensor.is_complex():
         return tensor.fill_(torch.nan)
-    tensor.untyped_storage().fill_(_UNSET)
+    tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8).fill_(_UNSET)
     return tensor
 
 
