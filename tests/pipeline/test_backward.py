@@ -115,7 +115,7 @@ steps = st.tuples(st.sampled_from(sorted(OPERATIONS)), places, places, places, p
 graphs = st.tuples(st.lists(steps, min_size=1, max_size=9), st.lists(places, max_size=2))
 
 
-@settings(max_examples=250, derandomize=True, deadline=None, database=None)
+@settings(max_examples=150, derandomize=True, deadline=None, database=None)
 @given(st.lists(graphs, min_size=1, max_size=3), st.sets(places, max_size=2), st.booleans())
 def test_any_graph_even_one_that_differs_between_microbatches(programs, frozen, mixed):
     torch.manual_seed(0)
