@@ -101,6 +101,8 @@ class Shuffled(nn.Module):
 
     def forward(self, x):
         past = [None] * len(self.parts.stack)
+        for block in self.parts.stack:
+            block.train(self.training)
         x = self.parts["embed"](x.to(self.head.weight.dtype))
         if past:
             return self.head(self.norm(self.body(x)))

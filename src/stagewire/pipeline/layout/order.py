@@ -187,8 +187,8 @@ def _mentions(node: ast.AST, this: str, *, is_run: bool) -> _Mentions:
             return within(*args, is_run=is_run and function in ("enumerate", "list", "zip"))
         case ast.Call(function, args, keywords):
             return within(*args, *[keyword.value for keyword in keywords], function, is_run=True)
-        case ast.For(_, iterable, body):
-            return [within(iterable, is_run=True) + within(*body)]
+        case ast.For(target, iterable, body):
+            return [within(iterable, is_run=_runs(target, node)) + within(*body)]
         case ast.While(_, body):
             return [within(*body)]
         case ast.comprehension(_, iterable):
@@ -196,6 +196,14 @@ def _mentions(node: ast.AST, this: str, *, is_run: bool) -> _Mentions:
         case ast.Compare(_, [ast.Is() | ast.IsNot()]):
             return []
     return within(*ast.iter_child_nodes(node))
+
+
+def _runs(variables: ast.AST, loop: ast.AST) -> bool:
+    """Whether a loop calls what it goes over, or hands it on. It may only be configuring it."""
+    names = {name.id for name in ast.walk(variables) if isinstance(name, ast.Name)}
+    calls = (call for call in ast.walk(loop) if isinstance(call, ast.Call))
+    parts = (part for call in calls for part in (call.func, *call.args))
+    return any(isinstance(part, ast.Name) and part.id in names for part in parts)
 
 
 def _path(node: ast.AST, this: str) -> tuple[str, ...]:
