@@ -74,6 +74,12 @@ def test_only_an_exception_that_ends_the_script_is_reported(keeping, source, err
     assert all(len(report.traceback) < 20_000 for report in raised)
 
 
+@both_ways
+def test_an_interrupt_still_ends_the_worker_by_sigint(keeping, warm):
+    program = keeping.script("import kit\nraise KeyboardInterrupt", warm=warm)
+    assert keeping.run(program) == [-signal.SIGINT]
+
+
 def test_a_record_is_read_where_there_is_no_hook(keeping):
     record = {"message": {"message": "ValueError: x", "extraInfo": {"py_callstack": "Trace\n"}}}
     command = ["-c", 'printf %s "$0" >"$TORCHELASTIC_ERROR_FILE"; exit 1', json.dumps(record)]

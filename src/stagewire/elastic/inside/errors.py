@@ -39,6 +39,8 @@ class ErrorReporter:
         error = getattr(sys, "last_value", None)
         if error is None or not self._path or os.getpid() != self._pid:
             return
+        if type(error) is KeyboardInterrupt:
+            return  # Python ends by SIGINT after this one, unless an import runs `eval` meanwhile.
         if error.__traceback__ and error.__traceback__.tb_frame.f_back:
             return  # It stopped short of the top: a debugger or a test runner caught it.
         path, self._path = self._path, ""
