@@ -85,7 +85,7 @@ def _take_fates(board: Board, nodes: Sightings) -> Board:
         unasked = entry.ticket > seat.ticket and board.phase is Phase.RUNNING
         return gone if entry.leaving or unasked else seat.fate
 
-    seats = (s if (new := fate(s)) is s.fate else replace(s, fate=new) for s in board.seats)
+    seats = (s if (new := fate(s)) is s.fate else s._replace(fate=new) for s in board.seats)
     return replace(board, seats=tuple(seats))
 
 

@@ -44,6 +44,7 @@ class Leadership:
         self.due = math.inf
         #: If set, a job that has not started yet fails with this reason.
         self.veto = ""
+        self._resigned = False
         self._look: _Look | None = None
         self._next_look = -math.inf
         self._eviction: Delete | None = None
@@ -59,11 +60,10 @@ class Leadership:
 
     @property
     def in_office(self) -> bool:
-        """Whether the board names this node, or is about to, as far as it knows."""
-        board, write = self._view.board, self._awaited
-        if self._echo_pending() and isinstance(write, Put):
-            board = write.value
-        return self.request is not None or (board is not None and board.leader == self._name)
+        """Whether the board names this node, or may be about to."""
+        board = self._view.board
+        named = board is not None and board.leader == self._name
+        return not self._resigned and (named or isinstance(self.request, Put))
 
     @property
     def scope(self) -> str:
@@ -82,7 +82,9 @@ class Leadership:
     def resign(self) -> Request | None:
         """Spares the others the wait until they find this node's entry missing."""
         board = self._view.board
-        if self.request or self._echo_pending() or not board or board.leader != self._name:
+        if self._echo_pending():  # No heartbeat is left to show whether the watch still works.
+            self._view.distrust()
+        if self.request or not (self._view.current and board and self.in_office):
             return None
         self.request = Put(BOARD, self._view.revision, replace(board, leader=""))
         return self.request
@@ -92,6 +94,8 @@ class Leadership:
         match reply:
             case Done(Get(leader), revision, entry):
                 self._saw_leader(leader, revision, entry, now)
+            case Done(Put(value=Board(leader=""))):
+                self._resigned = True
             case Done(Put() | Delete() as request) if self._view.whole:
                 self._awaited = request
             case _ if not isinstance(reply.request, Get):

@@ -26,7 +26,7 @@ from stagewire.elastic.rendezvous.events import (
 )
 from stagewire.elastic.rendezvous.leadership import Leadership
 from stagewire.elastic.rendezvous.lease import Lease
-from stagewire.elastic.rendezvous.records import Board, Entry, Phase, Terms
+from stagewire.elastic.rendezvous.records import BOARD, Board, Entry, Phase, Terms
 from stagewire.elastic.rendezvous.settings import Settings
 from stagewire.elastic.rendezvous.store import Reply, Request
 from stagewire.elastic.rendezvous.view import View
@@ -147,8 +147,8 @@ class Node:
     def _requests(self, now: float, dues: list[float]) -> list[Request | None]:
         lease, leadership, view = self._lease, self._leadership, self.view
         if self._closing:
-            watch = None if view.watch else view.follow(leadership.scope)
-            return [watch, lease.release() or (None if lease.request else leadership.resign())]
+            last = lease.release() or (None if lease.request else leadership.resign())
+            return [last, None if view.watch or self.closed else view.follow(BOARD)]
         if self._over and view.board and view.board.ended:
             return []
         if self._echo_by is not None and view.whole and now >= self._echo_by:

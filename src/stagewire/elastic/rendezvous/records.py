@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import cached_property
+from typing import NamedTuple
 
 from stagewire.elastic.rendezvous.events import Cause, Failure, Member
 
@@ -15,8 +16,7 @@ from stagewire.elastic.rendezvous.events import Cause, Failure, Member
 BOARD = "board"
 
 
-@dataclass(frozen=True)
-class Terms:
+class Terms(NamedTuple):
     """What all nodes of a job must agree on."""
 
     min_nodes: int
@@ -30,11 +30,13 @@ class Terms:
         return f"--nnodes={nodes} --max-restarts={self.max_restarts}{ranks}"
 
 
-@dataclass(frozen=True)
-class Tally:
+class Tally(NamedTuple):
     generation: int = -1
     restarts: int = 0
     resizes: int = 0
+
+
+_FRESH = Tally()
 
 
 @dataclass(frozen=True)
@@ -54,7 +56,7 @@ class Entry:
     #: The ticket that it last ran under. The next four fields describe that generation.
     seated: int = 0
     #: From this, the counts survive a store that has lost its contents.
-    tally: Tally = Tally()
+    tally: Tally = _FRESH
     finished: bool = False
     lapsed: bool = False
     report: Failure | None = None
@@ -72,8 +74,7 @@ class Fate(StrEnum):
     DEPARTED = "departed"
 
 
-@dataclass(frozen=True)
-class Seat:
+class Seat(NamedTuple):
     node: str
     ticket: int
     member: Member
@@ -96,7 +97,7 @@ class Board:
     #: Empty if the post is vacant.
     leader: str = ""
     phase: Phase = Phase.GATHERING
-    tally: Tally = Tally()
+    tally: Tally = _FRESH
     #: The latest group, in order of rank.
     seats: tuple[Seat, ...] = ()
     #: Why the latest generation to stop did so, or why the job ended.

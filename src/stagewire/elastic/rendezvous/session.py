@@ -208,7 +208,7 @@ class Session:
         record = request.value
         if not isinstance(record, Board) and not record.member.address:
             record = replace(record, member=replace(record.member, address=self._store.route[0]))
-        sealed = replace(request, value=self._codec.seal(request.key, record))
+        sealed = request._replace(value=self._codec.seal(request.key, record))
         self._unsealed[sealed] = request
         return sealed
 
@@ -222,7 +222,7 @@ class Session:
             case Change(request, key, Item() as item):
                 return Change(request, key, opened(key, item))
             case Done(Put() as put) | Conflict(Put() as put) | Failed(Put() as put):
-                return replace(reply, request=self._unsealed.pop(put))
+                return reply._replace(request=self._unsealed.pop(put))
             case Done(request, revision, value) if revision:
                 return Done(request, revision, self._codec.open(request.key, value))
         return reply

@@ -2,10 +2,11 @@
 
 Reads and writes are linearizable. A watch starts with a current snapshot and goes on with changes
 in their order. It may lag, or die without a word; the protocol notices.
+
+The messages are named tuples because every launch imports them, and dataclasses are slow to define.
 """
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 from stagewire.errors import StagewireError
@@ -18,8 +19,7 @@ class Item(NamedTuple):
     revision: str
 
 
-@dataclass(frozen=True)
-class Put:
+class Put(NamedTuple):
     """Applies if the key is at `revision`, or if it is absent and `revision` is empty."""
 
     key: str
@@ -27,21 +27,18 @@ class Put:
     value: Any
 
 
-@dataclass(frozen=True)
-class Delete:
+class Delete(NamedTuple):
     """Applies if the key is at `revision`."""
 
     key: str
     revision: str
 
 
-@dataclass(frozen=True)
-class Get:
+class Get(NamedTuple):
     key: str
 
 
-@dataclass(frozen=True)
-class Watch:
+class Watch(NamedTuple):
     """Replaces the previous watch. An empty key means all of the job's keys."""
 
     key: str
@@ -51,8 +48,7 @@ class Watch:
 Request = Put | Delete | Get | Watch
 
 
-@dataclass(frozen=True)
-class Done:
+class Done(NamedTuple):
     """Answers a `Put` with the new revision, a `Delete` with none, or a `Get` with the item."""
 
     request: Request
@@ -60,13 +56,11 @@ class Done:
     value: Any = None
 
 
-@dataclass(frozen=True)
-class Conflict:
+class Conflict(NamedTuple):
     request: Request
 
 
-@dataclass(frozen=True)
-class Failed:
+class Failed(NamedTuple):
     """A watch has ended, or another request got no answer and may still take effect."""
 
     request: Request
@@ -75,34 +69,29 @@ class Failed:
     final: bool = False
 
 
-@dataclass(frozen=True)
-class Snapshot:
+class Snapshot(NamedTuple):
     request: Watch
     items: Mapping[str, Item]
 
 
-@dataclass(frozen=True)
-class Change:
+class Change(NamedTuple):
     request: Watch
     key: str
     item: Item | None
 
 
-@dataclass(frozen=True)
-class Hangup:
+class Hangup(NamedTuple):
     """The connection closed, so the store deletes this node's entry unless it is written soon."""
 
     #: Seconds from now for which the entry is sure to stay.
     within: float
 
 
-@dataclass(frozen=True)
-class Closing:
+class Closing(NamedTuple):
     """The store is shutting down for good."""
 
 
-@dataclass(frozen=True)
-class Stranger:
+class Stranger(NamedTuple):
     """Someone with another secret tried to join this job."""
 
     who: str

@@ -154,7 +154,8 @@ class _Store:
                 self.route, taken = stream.route, None
                 writer = self._loop.create_task(self._write(stream))
                 while True:
-                    self._deliver(await stream.read())
+                    for reply in (await stream.read()).batch.replies:
+                        self._deliver(reply)
         except StagewireError as error:
             if writer:
                 # Under half the linger, so that as much again is left for killing the workers.

@@ -8,7 +8,7 @@ import hmac
 import itertools
 import os
 import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Self
@@ -48,6 +48,7 @@ _PROMPT = 10.0
 _MEMORY = 3600.0
 #: Replies that may wait for one client. Beyond that its watch is dropped, which it will notice.
 _BACKLOG = 20_000
+_BATCH = 100
 
 _Stream = grpc.aio.ServicerContext[wire.Request, wire.Reply]
 
@@ -197,7 +198,9 @@ class _Client:
     def __init__(self, table: Table, linger: float) -> None:
         self._table = table
         self._linger = linger
-        self._outbox: asyncio.Queue[wire.Reply | None] = asyncio.Queue()
+        self._outbox: deque[wire.Reply] = deque()
+        self._stirred = asyncio.Event()
+        self._dismissed = False
         self._heard = time.monotonic()
         self._serial = 0
         #: The key and revision of the client's entry.
@@ -214,8 +217,13 @@ class _Client:
         reader.add_done_callback(lambda _: self.dismiss())
         try:
             with suppress(grpc.aio.BaseError):  # The client has gone.
-                while message := await self._outbox.get():
-                    await stream.write(message)
+                while self._outbox or not self._dismissed:
+                    await self._stirred.wait()
+                    self._stirred.clear()
+                    # The leader hears from every node, yet gets one turn like any other client.
+                    while count := min(len(self._outbox), _BATCH):
+                        batch = wire.Batch(replies=[self._outbox.popleft() for _ in range(count)])
+                        await stream.write(wire.Reply(batch=batch))
         finally:
             reader.cancel()
             self._table.forget(self.post)
@@ -223,7 +231,8 @@ class _Client:
                 loop.call_later(self._linger, self._table.expire, *self._entry)
 
     def dismiss(self) -> None:
-        self._outbox.put_nowait(None)
+        self._dismissed = True
+        self._stirred.set()
 
     async def _read(self, stream: _Stream) -> None:
         with suppress(grpc.aio.BaseError):
@@ -262,8 +271,9 @@ class _Client:
                 message = wire.Reply(stranger=who)
             case _:
                 message = wire.Reply(closing=wire.Nothing())
-        self._outbox.put_nowait(message)
-        if self._outbox.qsize() > _BACKLOG:
+        self._outbox.append(message)
+        self._stirred.set()
+        if len(self._outbox) > _BACKLOG:
             self._table.forget(self.post)
 
 

@@ -64,8 +64,14 @@ class Nothing(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
 
+class Batch(_message.Message):
+    __slots__ = ("replies",)
+    REPLIES_FIELD_NUMBER: _ClassVar[int]
+    replies: _containers.RepeatedCompositeFieldContainer[Reply]
+    def __init__(self, replies: _Optional[_Iterable[_Union[Reply, _Mapping]]] = ...) -> None: ...
+
 class Reply(_message.Message):
-    __slots__ = ("serial", "challenge", "proof", "done", "conflict", "snapshot", "change", "closing", "stranger")
+    __slots__ = ("serial", "challenge", "proof", "done", "conflict", "snapshot", "change", "closing", "stranger", "batch")
     SERIAL_FIELD_NUMBER: _ClassVar[int]
     CHALLENGE_FIELD_NUMBER: _ClassVar[int]
     PROOF_FIELD_NUMBER: _ClassVar[int]
@@ -75,6 +81,7 @@ class Reply(_message.Message):
     CHANGE_FIELD_NUMBER: _ClassVar[int]
     CLOSING_FIELD_NUMBER: _ClassVar[int]
     STRANGER_FIELD_NUMBER: _ClassVar[int]
+    BATCH_FIELD_NUMBER: _ClassVar[int]
     serial: int
     challenge: bytes
     proof: bytes
@@ -84,4 +91,5 @@ class Reply(_message.Message):
     change: Item
     closing: Nothing
     stranger: str
-    def __init__(self, serial: _Optional[int] = ..., challenge: _Optional[bytes] = ..., proof: _Optional[bytes] = ..., done: _Optional[_Union[Item, _Mapping]] = ..., conflict: _Optional[_Union[Nothing, _Mapping]] = ..., snapshot: _Optional[_Union[Snapshot, _Mapping]] = ..., change: _Optional[_Union[Item, _Mapping]] = ..., closing: _Optional[_Union[Nothing, _Mapping]] = ..., stranger: _Optional[str] = ...) -> None: ...
+    batch: Batch
+    def __init__(self, serial: _Optional[int] = ..., challenge: _Optional[bytes] = ..., proof: _Optional[bytes] = ..., done: _Optional[_Union[Item, _Mapping]] = ..., conflict: _Optional[_Union[Nothing, _Mapping]] = ..., snapshot: _Optional[_Union[Snapshot, _Mapping]] = ..., change: _Optional[_Union[Item, _Mapping]] = ..., closing: _Optional[_Union[Nothing, _Mapping]] = ..., stranger: _Optional[str] = ..., batch: _Optional[_Union[Batch, _Mapping]] = ...) -> None: ...
