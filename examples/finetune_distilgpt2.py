@@ -7,6 +7,7 @@ The result is an ordinary Hugging Face model.
 """
 
 import argparse
+import logging
 import sys
 from pathlib import Path
 
@@ -69,7 +70,7 @@ def main(arguments: list[str] | None = None) -> None:
     if args.steps < 1:
         parser.error("--steps must be at least 1")
 
-    transformers.logging.set_verbosity(transformers.logging.ERROR)
+    transformers.logging.set_verbosity(logging.ERROR)
     source = args.model
     if not Path(source).is_dir():
         source = snapshot_download(source, allow_patterns=["*.json", "*.txt", "model*.safetensors"])

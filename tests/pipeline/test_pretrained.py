@@ -10,8 +10,7 @@ import transformers as hf
 from safetensors.torch import load_file, save_file
 from torch import nn
 
-from stagewire.pipeline import Refusal
-from stagewire.pipeline.storage import load_checkpoint
+from stagewire.pipeline import Refusal, load_checkpoint
 from tests.pipeline.ranks import on_pipeline
 from tests.pipeline.test_initial import EXACTLY, on_meta, started
 

@@ -130,6 +130,42 @@ def test_each_optimizer_resumes_to_the_last_bit(tmp_path, name, options):
     on_model(language_model().double(), 2, body)
 
 
+def test_an_optimizer_may_list_other_stages_parameters_and_keep_wider_state(tmp_path):
+    def body(streams):
+        model = mlp().bfloat16()
+        pipe = Pipeline(model, streams=streams)
+        optimizer, fresh = (torch.optim.SGD(model.parameters()) for _ in range(2))
+        for parameter in pipe.parameters():
+            optimizer.state[parameter]["master"] = torch.full(parameter.shape, 1 / 3)
+        pipe.save(tmp_path, optimizer)
+        pipe.load(tmp_path, fresh)
+        wanted = optimizer.state_dict()["state"]
+        torch.testing.assert_close(fresh.state_dict()["state"], wanted, **EXACTLY)
+
+    on_ranks(2, body)
+
+
+@pytest.mark.parametrize("name", ["LBFGS", "Muon", "SparseAdam"])
+def test_optimizers_with_unusual_state_resume(tmp_path, name):
+    def run(optimizer):
+        def closure():
+            optimizer.zero_grad()
+            (loss := model(IDS).sub(1).pow(4).mean()).backward()
+            return loss
+
+        optimizer.step(closure)
+        return optimizer
+
+    model = nn.Sequential(nn.Embedding(5, 4, sparse=name == "SparseAdam"))
+    kind, pipe = getattr(torch.optim, name), Pipeline(model)
+    pipe.save(tmp_path, optimizer := run(kind(pipe.parameters(), lr=0.01)))
+    run(optimizer)
+    wanted = pipe.state_dict()
+    pipe.load(tmp_path, optimizer := kind(pipe.parameters()))
+    run(optimizer)
+    torch.testing.assert_close(pipe.state_dict(), wanted, **EXACTLY)
+
+
 def test_several_optimizers_sparse_state_and_a_stage_without_any(tmp_path):
     def build():
         return nn.Sequential(nn.Embedding(5, 4, sparse=True), nn.Tanh(), nn.Linear(4, 5))

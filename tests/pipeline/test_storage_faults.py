@@ -14,8 +14,7 @@ import torch
 from torch import nn
 
 from stagewire.errors import PeerError
-from stagewire.pipeline import Pipeline, Refusal
-from stagewire.pipeline.storage import load_checkpoint
+from stagewire.pipeline import Pipeline, Refusal, load_checkpoint
 from stagewire.transport import Streams
 from tests.pipeline.ranks import mlp
 

@@ -109,11 +109,15 @@ class Storage:
                 draft.commit(items, exports(self._model, draft, items["model"]))
             stack.close()  # Another rank's next move may be to take the lock.
 
-        with ExitStack() as stack:
-            names, offers = zip(*on_all(group, offer), strict=True)
-            folder, mine = directory / names[0], _share_out(offers)[group.rank]
-            records = on_all(group, write)
-            on_all(group, commit)
+        try:
+            with ExitStack() as stack:
+                names, offers = zip(*on_all(group, offer), strict=True)
+                folder, mine = directory / names[0], _share_out(offers)[group.rank]
+                records = on_all(group, write)
+                on_all(group, commit)
+        except Refusal:
+            group.gather(None)  # No rank goes on before the draft's space and lock are free.
+            raise
 
     def load(self, path: PathLike, optimizer: Optimizers) -> int | None:
         """Returns the saved number of steps."""
