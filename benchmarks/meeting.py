@@ -122,7 +122,7 @@ def main() -> None:
                 "1%",
             ],
             ["the service's share", f"{served:.2%}", ""],
-            ["the service's peak memory", f"{peak_megabytes(service.pid):.0f} MB", "60 MB"],
+            ["the service's peak memory", f"{peak_megabytes(service.pid):.0f} MB", ""],
         ]
     show(f"{NODES} nodes at the embedded rendezvous", ["", "measured", "target"], rows)
 

@@ -134,7 +134,7 @@ def test_a_closed_connection_is_a_quick_departure_unless_the_node_is_back_at_onc
     world.run(30)
     assert not first.last(Regroup)
     second.hang_up()
-    second.cut()
+    second.kill()
     world.run(1.2)
     assert world.history == [["n0", "n1"], ["n0"]]
 

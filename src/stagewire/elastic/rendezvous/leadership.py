@@ -17,8 +17,8 @@ from stagewire.elastic.rendezvous.view import View
 
 #: Seconds between one rank's bid for a vacant post and the next's.
 _STAGGER = 0.05
-#: Seconds between boards that differ only in their remark.
-_REMARK_PACE = 0.5
+#: Seconds, for each node that must be told, between boards that differ only in their remark.
+_REMARK_PACE = 0.02
 
 
 class _Look(NamedTuple):
@@ -46,7 +46,7 @@ class Leadership:
         self.veto = ""
         self._resigned = False
         self._look: _Look | None = None
-        self._next_look = -math.inf
+        self._next_look: float | None = None
         self._eviction: Delete | None = None
         #: A leader whose entry was found missing.
         self._missing = ""
@@ -110,6 +110,8 @@ class Leadership:
         if board is None or board.leader in ("", self._missing):
             return self._bid(board or self._blank(), now) if present else None
         self._bid_at = None
+        if self._next_look is None:  # Not at once, when the store is busiest with arrivals.
+            self._next_look = now + self._interval / 2
         if now < self._next_look:
             self.due = self._next_look
             return None
@@ -139,7 +141,7 @@ class Leadership:
             if now >= last.since + entry.patience:
                 self._eviction = Delete(leader, revision)
             else:
-                self._next_look = min(self._next_look, last.since + entry.patience)
+                self._next_look = min(now + self._interval, last.since + entry.patience)
             return
         behind = mine if entry.seen != mine else None
         if last and behind is not None and behind == last.behind:
@@ -184,7 +186,7 @@ class Leadership:
         if old and replace(board, remark=old.remark) == old and now < self._remark_at:
             self._decide_at = min(self._decide_at, self._remark_at)
             return None
-        self._remark_at = now + _REMARK_PACE
+        self._remark_at = now + _REMARK_PACE * max(len(self._view.nodes), board.terms.min_nodes)
         return Put(BOARD, self._view.revision, board)
 
     def _outlived(self, board: Board) -> bool:
