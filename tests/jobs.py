@@ -17,7 +17,9 @@ import cloudpickle
 from stagewire import rpc
 
 context = multiprocessing.get_context("forkserver")
-context.set_forkserver_preload(["pytest", "numpy", "torch", "torch._dynamo", "stagewire.rpc"])
+context.set_forkserver_preload(
+    ["pytest", "numpy", "torch", "torch._dynamo", "stagewire.rpc", "stagewire.pipeline"]
+)
 
 PATIENCE = 60
 

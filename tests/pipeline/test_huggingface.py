@@ -162,3 +162,10 @@ def test_one_layer_that_is_called_again_and_again():
     model = hf.AlbertForMaskedLM(hf.AlbertConfig(**TEXT, **SIZES, embedding_size=8)).eval()
     batch = text(6, 5)
     assert_matches_unsplit(model, [batch], None, stages=3, sample=batch, tolerance=1e-5)
+
+
+@pytest.mark.parametrize("kind", [peft.PrefixTuningConfig, peft.PromptTuningConfig])
+def test_prompts_that_are_defined_last_and_run_first(kind):
+    config = kind(task_type="CAUSAL_LM", num_virtual_tokens=2)
+    adapted = peft.get_peft_model(build("llama")[0], config).eval()
+    assert_matches_unsplit(adapted, [text(4, 6)], None, stages=3, tolerance=1e-5)

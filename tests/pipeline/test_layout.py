@@ -12,7 +12,7 @@ from torch import nn
 
 from stagewire.pipeline.balance import balance
 from stagewire.pipeline.layout import Wishes, lay_out
-from tests.pipeline.ranks import mlp
+from tests.pipeline.ranks import assert_matches_unsplit, mlp, regression
 
 
 def layout_of(model, stages, split=None, *, sample=None, schedule="1f1b"):
@@ -104,9 +104,9 @@ class Shuffled(nn.Module):
         for block in self.parts.stack:
             block.train(self.training)
         x = self.parts["embed"](x.to(self.head.weight.dtype))
-        if past:
-            return self.head(self.norm(self.body(x)))
-        return self.head(self.body(x))
+        if not past:
+            return self.head(x)
+        return self.head(self.norm(self.body(x)))
 
     def body(self, x):
         for _, block in enumerate(self.parts.stack):
@@ -143,6 +143,53 @@ def test_lists_in_one_loop_take_turns_and_borrowed_weights_are_tied():
     layout = layout_of(Woven(), 3, ["downs.1", "ups.0"])
     tied = {weight.name: weight.chunks for weight in layout.parameters if len(weight.chunks) > 1}
     assert tied == {"embed.weight": (0, 2), "shared.weight": (0, 1), "shared.bias": (0, 1)}
+
+
+class Coder(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first = nn.Linear(4, 4)
+
+    def encode(self, x):
+        return self.first(x)
+
+
+class Roundabout(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.ups, self.body, self.coder = blocks(), nn.Sequential(*blocks()), Coder()
+        self.prompts, self.table = nn.ModuleDict({"a": nn.Linear(4, 4)}), nn.Linear(4, 4)
+
+    def get_table(self):
+        return self.table
+
+    def forward(self, x):
+        prompt = self.prompts["a".lower()]
+        x = self.get_table()(prompt(x))
+        x = nn.Sequential.forward(self.body, self.coder.encode(x))
+        for i in reversed(range(2)):
+            x = self.ups[i](x)
+        return x
+
+
+def test_getters_methods_variables_and_modules_that_are_handed_on():
+    wanted = ["prompts.a", "table", "coder.first", "body.0", "body.1", "ups.1", "ups.0"]
+    assert order(Roundabout()) == wanted
+    assert_matches_unsplit(Roundabout(), [regression()], nn.functional.mse_loss, stages=4)
+
+
+def test_a_table_built_from_stand_in_weights_is_not_kept():
+    class Cached(nn.Linear):
+        table = None
+
+        def forward(self, x):
+            if self.table is None:
+                self.table = self.bias.detach().cos()
+            return super().forward(x) * self.table
+
+    model = nn.Sequential(*(Cached(4, 4, device="meta") for _ in range(2)))
+    layout_of(model, 2, sample=torch.ones(4, 4))
+    assert [layer.table for layer in model] == [None, None]
 
 
 def test_blocks_stay_whole_unless_they_are_too_few_or_named():

@@ -182,3 +182,35 @@ def compiled_stages():
 def test_compiled_layers_are_compiled_once_and_give_the_same_gradients(job):
     ranks = [{"RANK": str(rank), "WORLD_SIZE": "2"} for rank in range(2)]
     assert results([job.start(compiled_stages, env=env) for env in ranks]) == [[2] * 3, [1] * 3]
+
+
+def python_numbers():
+    draws = []
+
+    def draw(x, linear):
+        draws.append(random.random() * np.random.rand())
+        return linear(x) * draws[-1]
+
+    class Drawing(Stack):
+        def forward(self, x):
+            for layer in self.blocks:
+                x = layer(x) * random.random()
+            return x
+
+    torch.manual_seed(0)
+    model, (x, y) = Drawing(), regression()
+    model.blocks = nn.ModuleList(Apply(draw, layer) for layer in mlp(4))
+    losses = [
+        Pipeline(each, loss_fn=F.mse_loss, microbatches=1, checkpoint=True).step(x, target=y).item()
+        for each in (nn.Sequential(*copy.deepcopy(model.blocks)), model)
+    ]
+    return losses, set(draws)
+
+
+def test_pythons_random_numbers_do_not_depend_on_the_split_and_are_repeated(job):
+    losses, draws = python_numbers()
+    assert len(draws) == 8
+    ranks = [{"RANK": str(rank), "WORLD_SIZE": "2"} for rank in range(2)]
+    first, second = results([job.start(python_numbers, env=env) for env in ranks])
+    assert first[0] == second[0] == losses
+    assert first[1] | second[1] == draws

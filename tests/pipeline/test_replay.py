@@ -3,7 +3,9 @@
 import copy
 import threading
 import weakref
+from collections import deque
 from dataclasses import dataclass, field
+from functools import partial
 
 import pytest
 import torch
@@ -185,6 +187,37 @@ def shares_a_mutable_cache(self, x):
     return x + sum(cache.by_count.values())
 
 
+@dataclass(slots=True)
+class Slotted:
+    recent: deque
+    seen: set
+    total: torch.Tensor | int = 0
+
+
+def use_slots(self, y, state):
+    state.recent.append(y)
+    state.seen.add(len(state.seen))
+    state.total = state.total + y
+    return y + state.recent[0] * len(state.seen)
+
+
+@case(use_slots)
+def shares_slots_a_deque_and_a_set(self, x):
+    state = Slotted(deque(maxlen=2), set())
+    for block in self.blocks:
+        x = block(x, state)
+    return x + state.total
+
+
+@case()
+def asks_weights_for_their_type_and_slices_by_a_tensor(self, x):
+    x = x.type_as(self.blocks[3].linear.weight)
+    for block in self.blocks:
+        x = block(x) + self.blocks[0].linear.bias.new_ones(4)
+        x = x + torch.ones(8)[: x.ne(2).all(0).sum()]
+    return x
+
+
 def leave_in_attributes(self, y):
     self.penalty = y.square()
     return y
@@ -224,6 +257,7 @@ def collects_through_hooks(self, x):
         block.linear.register_forward_hook(lambda module, args, out: found.append(out * args[0]))
         for block in self.blocks
     ]
+    handles.append(self.blocks[1].register_forward_pre_hook(lambda _, args: found.append(*args)))
     try:
         return chain(self, x) + sum(found)
     finally:
@@ -460,16 +494,89 @@ def test_code_that_differs_between_ranks_is_refused():
 
 
 @pytest.mark.parametrize("sequential", [False, True])
-def test_a_loss_left_in_a_global_is_refused_and_not_dropped(sequential):
+@pytest.mark.parametrize("kept", [lambda y: y.square().mean(), lambda y: y])
+def test_a_tensor_left_in_a_global_is_refused_and_not_dropped(sequential, kept):
     penalties = []
 
     def penalise(self, y):
-        penalties.append(y.square().mean())
+        penalties.append(kept(y))
         return y
 
     model = Model(chain, penalise)
-    with pytest.raises(PipelineError, match=r"computed from (blocks\.)?\d\.linear\.\w+, and"):
+    with pytest.raises(PipelineError, match=r"computed from (blocks\.)?\d\.linear\.\w+ where"):
         step(nn.Sequential(*model.blocks) if sequential else model)
+
+
+class Remembering(Model):
+    def __init__(self):
+        super().__init__(chain)
+        self.memory, self.ramp, self.latest = 0.0, 0.1, None
+
+    def forward(self, x):
+        x = chain(self, x + self.memory) * self.ramp
+        self.memory, self.ramp = x.detach(), self.ramp + 0.3
+        return x
+
+
+def test_state_that_forward_carries_to_the_next_step_reaches_every_stage():
+    steps = [regression() for _ in range(3)]
+    assert_matches_unsplit(Remembering(), steps, F.mse_loss, stages=3, microbatches=1)
+    with pytest.raises(PipelineError, match="reads and changes memory each time"):
+        step(Remembering(), microbatches=2)
+
+
+def test_state_that_forward_only_writes_or_builds_once_is_allowed():
+    class Lazy(Remembering):
+        def forward(self, x):
+            x = chain(self, x)
+            if self.memory == 0:
+                self.memory = 2.0
+            self.latest = x.detach()
+            return x * self.memory
+
+    assert_matches_unsplit(Lazy(), [regression()] * 2, F.mse_loss, schedule="zb-v")
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm.*deprecated")
+def test_a_layer_may_keep_a_weight_that_it_computed():
+    layers = [nn.utils.weight_norm(nn.Linear(4, 4)) for _ in range(2)]
+    for layer in layers:
+        layer.weight = layer.weight.detach()  # So that it can be copied.
+    assert_matches_unsplit(nn.Sequential(*layers), [regression()], F.mse_loss)
+
+
+def test_a_derivative_through_an_earlier_stage_is_refused():
+    def slope(self, x, first):
+        for block in self.blocks[:first]:
+            x = block(x)
+        x = y = x.requires_grad_()
+        for block in self.blocks[first:]:
+            y = block(y)
+        return torch.autograd.grad((y * x).sum(), x, create_graph=True)[0]
+
+    with pytest.raises(PipelineError, match="calls autograd's grad on a value that depends"):
+        step(Model(partial(slope, first=0)), split=[2])
+    assert_matches_unsplit(Model(partial(slope, first=3)), [regression()], F.mse_loss, split=[2])
+
+
+def test_a_cut_inside_one_of_torchs_checkpoints_is_refused_or_avoided():
+    def in_pairs(self, x):
+        for a, b in zip(self.blocks[::2], self.blocks[1::2], strict=True):
+            x = checkpoint(lambda x, a=a, b=b: b(a(x)), x, use_reentrant=False)
+        return x
+
+    with pytest.raises(PipelineError, match=r"calls blocks\.1 in the middle of one call"):
+        step(Model(in_pairs), split=[1])
+    model = Model(in_pairs, blocks=6)
+    assert_matches_unsplit(model, [regression()], F.mse_loss, sample=torch.ones(8, 4))
+
+
+def test_a_reshape_in_place_between_layers_is_refused_by_name():
+    def code(self, x):
+        return self.blocks[3](self.blocks[0](x).clone().unsqueeze_(1))[:, 0]
+
+    with pytest.raises(PipelineError, match="in place with unsqueeze_"):
+        step(Model(code))
 
 
 def test_a_result_that_cannot_travel_is_refused_by_name():

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from stagewire.pipeline.boundary import Arrival, pack
 from stagewire.pipeline.checkpoint import Checkpoint, Region, is_recomputing
 from stagewire.pipeline.microbatch import Call
-from stagewire.pipeline.randomness import derive, restart_at
+from stagewire.pipeline.randomness import derive, restart_at, seed_python
 from stagewire.pipeline.sequence import modules_in
 from stagewire.pipeline.skip.namespace import Key
 from stagewire.pipeline.skip.store import thread
@@ -57,11 +57,16 @@ class Chunk(Protocol):
     modules: list[nn.Module]
     """Every module whose code runs in it."""
     needs_call: bool
+    seeds_python: bool
+    """Whether it has code that may draw from `random` or NumPy, and so seeds them."""
 
     def forward(self, message: Any, task: Task) -> Passed: ...
 
     def release(self, microbatch: int) -> None:
         """Later chunks have finished with this micro-batch."""
+
+    def carriers(self, passed: Passed) -> tuple[set[int], set[int]]:
+        """By id: objects whose contents reach later chunks, and tensors that may be anywhere."""
 
 
 class SequenceChunk:
@@ -79,6 +84,12 @@ class SequenceChunk:
         self.modules = modules_in(layers)
         self.needs_call = start == 0
         self._layers = list(enumerate(layers, start))
+        self._in_python = {
+            number
+            for number, layer in self._layers
+            if not all(type(part).__module__.startswith("torch.") for part in layer.modules())
+        }
+        self.seeds_python = bool(self._in_python)
         self._is_last = is_last
         self._skips = skips
         self._device = device
@@ -108,6 +119,9 @@ class SequenceChunk:
     def release(self, microbatch: int) -> None:
         pass
 
+    def carriers(self, passed: Passed) -> tuple[set[int], set[int]]:
+        return set(), set()
+
     def _run(
         self,
         seed: int,
@@ -133,6 +147,8 @@ class SequenceChunk:
     ) -> Any:
         for number, layer in self._layers:
             if type(layer) not in _NEVER_RANDOM or layer._forward_hooks or layer._forward_pre_hooks:
-                restart_at(derive(seed, number), self._device)
+                restart_at(own_seed := derive(seed, number), self._device)
+                if number in self._in_python:
+                    seed_python(own_seed)
             args, keywords = (layer(*args, **keywords) if keywords else layer(*args),), None
         return args[0]

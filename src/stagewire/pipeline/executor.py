@@ -19,7 +19,7 @@ from stagewire.pipeline.group import Group, Tag
 from stagewire.pipeline.loss import Collector, StepLoss
 from stagewire.pipeline.microbatch import Call
 from stagewire.pipeline.post import Post
-from stagewire.pipeline.randomness import derive, restart_at
+from stagewire.pipeline.randomness import derive, own_python_numbers, restart_at
 from stagewire.pipeline.schedule import Action, Pass, Placement, Program, forwards_first
 from stagewire.pipeline.stopwatch import Stopwatch
 
@@ -50,21 +50,26 @@ class Executor:
         self.has_last = self.last in chunks
         self.needs_batch = self.has_last or any(chunk.needs_call for chunk in chunks.values())
         self.names = names
-        self.unaudited = set(chunks) - {self.last}
+        self.steps = 0
+        seeds_python = any(chunk.seeds_python for chunk in chunks.values())
+        self._own_numbers = own_python_numbers if seeds_python else nullcontext
 
     def evaluate(self, calls: "Calls", count: int, seed: int, collector: Collector | None) -> None:
         """Run `count` forward passes. The stage with the last chunk passes a `collector`."""
         run = _Forward(self, calls, seed, collector)
         # Each stage takes its passes in the order in which they would become due at equal costs.
         passes = [(microbatch, chunk) for microbatch in range(count) for chunk in self.chunks]
-        for microbatch, chunk in sorted(passes, key=sum):
-            run.forward(chunk, microbatch, None)
+        with self._own_numbers():
+            for microbatch, chunk in sorted(passes, key=sum):
+                run.forward(chunk, microbatch, None)
 
     def train(
         self, program: Program, calls: "Calls", seed: int, loss: StepLoss | None, recomputed: int
     ) -> Stopwatch:
         """Run `program`, recomputing the first `recomputed` micro-batches."""
-        return _Step(self, calls, seed, loss, recomputed).run(program)
+        self.steps += 1
+        with self._own_numbers():
+            return _Step(self, calls, seed, loss, recomputed).run(program)
 
 
 class Calls:
@@ -86,6 +91,7 @@ class _Forward:
         self._calls = calls
         self._seed = seed
         self._collector = loss
+        self._audit = False
         self._stopwatch = Stopwatch(stage.device)
 
     def forward(self, number: int, microbatch: int, region: Region | None) -> Passed:
@@ -96,9 +102,8 @@ class _Forward:
         watching = collector.watching(microbatch, call) if collector and call and watched else None
         task = Task(microbatch, derive(self._seed, microbatch), call, region, watching)
         message = self._receive(number - 1, number) if number else None
-        if number in stage.unaudited and torch.is_grad_enabled():
-            stage.unaudited.remove(number)
-            passed = audited(partial(chunk.forward, message, task), stage.names)
+        if self._audit and microbatch == 0 and number != stage.last:
+            passed = audited(partial(chunk.forward, message, task), chunk, stage.names)
         else:
             passed = chunk.forward(message, task)
         if collector is None:
@@ -121,6 +126,8 @@ class _Step(_Forward):
     ) -> None:
         super().__init__(stage, calls, seed, loss)
         self._loss = loss
+        # Steps 1, 2, 4, 8 and so on, since a model may change its ways after a warm-up.
+        self._audit = stage.steps.bit_count() == 1
         self._recomputed = recomputed
         self._regions = {
             number: Region(chunk.modules, stage.device)
@@ -171,8 +178,9 @@ class _Step(_Forward):
 
     def _backward(self, action: Action) -> None:
         stage, (kind, number, microbatch) = self._stage, action
-        _, leaves, roots, checkpoint = self._in_flight.pop((number, microbatch))
+        roots: Sequence[Tensor]
         seeds: Sequence[Tensor | None]
+        _, leaves, roots, checkpoint = self._in_flight.pop((number, microbatch))
         if number == stage.last and self._loss is not None:
             roots, seeds = self._loss.seeds(microbatch)
         else:

@@ -12,13 +12,12 @@ import torch
 from torch import Tensor, nn
 
 from stagewire.pipeline.errors import PipelineError
-from stagewire.pipeline.metadata import FORM, HISTORY, PLACE
+from stagewire.pipeline.metadata import FORM, HISTORY, PLACE, without_templates
 from stagewire.pipeline.nested import flatten
 from stagewire.pipeline.weight import Weight
 
-_HARMLESS = (
-    FORM | HISTORY | {Tensor.requires_grad_, Tensor.requires_grad.__set__, Tensor.grad.__set__}  # type: ignore[attr-defined]
-)
+_SETTERS = {getattr(Tensor, name).__set__ for name in ("grad", "requires_grad")}
+_HARMLESS = FORM | HISTORY | _SETTERS | {Tensor.requires_grad_}
 
 
 class Hollow(Tensor):
@@ -32,6 +31,8 @@ class Hollow(Tensor):
     ) -> Any:
         if func in PLACE:
             return func(args[0]._like)
+        if (others := without_templates(func, args, lambda v: isinstance(v, Hollow))) is not args:
+            return func(*others, **kwargs or {})
         if func in _HARMLESS:
             with torch._C.DisableTorchFunctionSubclass():
                 return func(*args, **kwargs or {})
@@ -43,7 +44,7 @@ class Hollow(Tensor):
             "of that layer, so that it is tied; loss_fn may use only the last layers' weights."
         )
 
-    def __repr__(self, **_: Any) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
         return f"<{self._description}>"
 
 

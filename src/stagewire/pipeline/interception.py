@@ -70,3 +70,20 @@ def set_modes(modes: list[TorchFunctionMode]) -> None:
         torch._C._pop_torch_function_stack()
     for mode in modes:
         torch._C._push_on_torch_function_stack(mode)
+
+
+def checkpoint_region() -> object:
+    """An object that stands for the call of `torch.utils.checkpoint` under way, if there is one."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    is_torchs = hooks and getattr(hooks[0], "__module__", None) == "torch.utils.checkpoint"
+    return hooks[0] if is_torchs else None
+
+
+def hooks_of(module: nn.Module) -> list[tuple[dict[int, Any], int]]:
+    """Where each forward hook and pre-hook is, but for torch's own, which only compute weights."""
+    return [
+        (hooks, key)
+        for hooks in (module._forward_pre_hooks, module._forward_hooks)
+        for key, hook in hooks.items()
+        if not type(hook).__module__.startswith("torch.nn.utils")
+    ]

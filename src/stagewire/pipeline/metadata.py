@@ -1,5 +1,6 @@
 """The questions that a tensor can answer when its contents are on another rank."""
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -27,3 +28,23 @@ HISTORY = _handlers(
     "grad", "grad_fn", "is_leaf", "output_nr", "requires_grad", "retains_grad", "_base", "_version"
 )
 """What autograd knows of a tensor."""
+
+_MAKERS = _handlers("new_empty", "new_full", "new_ones", "new_tensor", "new_zeros")
+_CASTS = _handlers("to", "type_as")
+
+
+def without_templates(
+    function: Any,
+    args: Sequence[Any],
+    is_elsewhere: Callable[[Any], bool],
+    like: Tensor | None = None,
+) -> Sequence[Any]:
+    """In `w.new_zeros(n)` or `x.type_as(w)`, an empty tensor does as well as `w`.
+
+    It is on the device of `like`, or else on that of `w`.
+    """
+    place = 0 if function in _MAKERS else 1 if function in _CASTS else len(args)
+    if place >= len(args) or not is_elsewhere(template := args[place]):
+        return args
+    empty = torch.empty(0, dtype=template.dtype, device=(template if like is None else like).device)
+    return (*args[:place], empty, *args[place + 1 :])

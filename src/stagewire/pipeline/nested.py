@@ -21,11 +21,13 @@ _CODE = (type, FunctionType, BuiltinFunctionType, MethodType, nn.Module)
 
 
 def flatten(values: Iterable[Any]) -> list[Any]:
-    """What is in nested tuples and lists, which is as deep as torch's functions look."""
+    """What is in nested tuples, lists and slices, which is as deep as torch's functions look."""
     found = []
     for value in values:
         if isinstance(value, tuple | list):
             found += flatten(value)
+        elif type(value) is slice:
+            found += value.start, value.stop, value.step
         else:
             found.append(value)
     return found

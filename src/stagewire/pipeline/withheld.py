@@ -42,7 +42,7 @@ class Withheld(Tensor):
             return func(*args, **kwargs)
 
     @classmethod
-    def __torch_dispatch__(
+    def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         """TorchScript and C++ come in here, with autograd already following the leaf."""
@@ -55,7 +55,7 @@ class Withheld(Tensor):
     def __reduce_ex__(self, protocol: Any) -> Any:
         return Tensor.detach, (self.resolve().detach(),)
 
-    def __repr__(self, **_: Any) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
         return f"<{self.dtype} tensor of shape {list(self.shape)} from an earlier stage>"
 
 

@@ -11,6 +11,7 @@ import functools
 import inspect
 import threading
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from types import FunctionType
 from typing import Any, NamedTuple
@@ -124,6 +125,8 @@ class _Reader:
     def _resolve(self, module: nn.Module, name: str, mention: _Mention) -> list[list[Use]]:
         """What a mention uses: for a list of modules, element by element."""
         path = list(mention.path)
+        if mention.is_run and len(path) == 1 and (found := _gotten(module, path[0])):
+            path = found
         while path and module._modules.get(path[0]) in self._anatomy.opened:
             key = path.pop(0)
             module, name = module.get_submodule(key), f"{name}.{key}".lstrip(".")
@@ -143,7 +146,8 @@ class _Reader:
         self, parent: nn.Module, name: str, path: list[str], is_run: bool
     ) -> list[Use]:
         uses = self._child(parent, name, path[0])
-        if len(path) == 1 or not uses:
+        is_method = len(path) == 2 and _runs_weights(type(parent._modules[path[0]]), path[1])
+        if len(path) == 1 or is_method or not uses:
             return uses if is_run else []
         module = parent
         for depth, key in enumerate(path, start=1):
@@ -155,6 +159,26 @@ class _Reader:
                 break
             module = child
         return []
+
+
+def _gotten(module: nn.Module, method: str) -> list[str]:
+    """The path of the submodule that a getter such as `get_input_embeddings()` returns."""
+    if method.startswith("get_") and not hasattr(nn.Module, method):
+        with suppress(Exception):  # It may need arguments, or not apply to this model.
+            gotten = getattr(module, method)()
+            path: str = next(name for name, part in module.named_modules() if part is gotten)
+            return path.split(".")
+    return []
+
+
+def _runs_weights(kind: type, method: str) -> bool:
+    """Whether a layer's method, such as `encode`, is another way to call it."""
+    function = getattr(kind, method, None)
+    if method != "forward" and hasattr(nn.Module, method):
+        return False
+    return isinstance(function, FunctionType) and (
+        method == "forward" or any(m.is_run for m in _flatten(_read(inspect.unwrap(function))))
+    )
 
 
 def _flatten(mentions: _Mentions) -> Iterator[_Mention]:
@@ -171,31 +195,60 @@ def _read(function: Any) -> _Mentions:
     # Dedenting would fail on a string with a line at the margin.
     with _parsing:
         tree = ast.parse(f"if True:\n{source}" if source[0].isspace() else source)
-    return _mentions(tree, function.__code__.co_varnames[0], is_run=False)
+    return _Source(tree, function.__code__.co_varnames[0]).mentions(tree)
 
 
-def _mentions(node: ast.AST, this: str, *, is_run: bool) -> _Mentions:
-    def within(*nodes: ast.AST, is_run: bool = False) -> _Mentions:
-        return [mention for part in nodes for mention in _mentions(part, this, is_run=is_run)]
+class _Source:
+    """One function. `this` is its name for `self`."""
 
-    if path := _path(node, this):
-        return [_Mention(path, is_run)]
-    match node:
-        case ast.Call(ast.Name("reversed"), [operand]) if path := _path(operand, this):
-            return [_Mention(path, is_run, backwards=True)]
-        case ast.Call(ast.Name(function), args) if hasattr(builtins, function):
-            return within(*args, is_run=is_run and function in ("enumerate", "list", "zip"))
-        case ast.Call(function, args, keywords):
-            return within(*args, *[keyword.value for keyword in keywords], function, is_run=True)
-        case ast.For(target, iterable, body):
-            return [within(iterable, is_run=_runs(target, node)) + within(*body)]
-        case ast.While(_, body):
-            return [within(*body)]
-        case ast.comprehension(_, iterable):
-            return within(iterable, is_run=True)
-        case ast.Compare(_, [ast.Is() | ast.IsNot()]):
-            return []
-    return within(*ast.iter_child_nodes(node))
+    def __init__(self, tree: ast.AST, this: str) -> None:
+        self._this = this
+        calls = (node.func for node in ast.walk(tree) if isinstance(node, ast.Call))
+        self._called = {function.id for function in calls if isinstance(function, ast.Name)}
+
+    def mentions(self, *nodes: ast.AST, is_run: bool = False) -> _Mentions:
+        return [mention for node in nodes for mention in self._mentions(node, is_run)]
+
+    def _mentions(self, node: ast.AST, is_run: bool) -> _Mentions:
+        within, this = self.mentions, self._this
+        if path := _path(node, this):
+            return [_Mention(path, is_run)]
+        match node:
+            case ast.Call(ast.Name("reversed"), [operand]) if path := _path(operand, this):
+                return [_Mention(path, is_run, backwards=True)]
+            case ast.Call(ast.Name(function), args) if hasattr(builtins, function):
+                return within(*args, is_run=is_run and function in ("enumerate", "list", "zip"))
+            case ast.Call(ast.Attribute(attr=name) as getter, [], []) if name.startswith("get_"):
+                return within(getter, is_run=is_run)
+            case ast.Call(function, args, keywords):
+                # A module that is handed over runs only once the other arguments have been made.
+                operands = [*args, *[keyword.value for keyword in keywords]]
+                operands.sort(key=lambda operand: bool(_path(operand, this)))
+                return within(*operands, function, is_run=True)
+            case ast.Assign([ast.Name(variable)], value):
+                return within(value, is_run=variable in self._called)
+            case ast.For(_, ast.Call(ast.Name("reversed"), [ast.Call(ast.Name("range"))]), body):
+                return [[m._replace(backwards=True) for m in _flatten(within(*body))]]
+            case ast.For(target, iterable, body):
+                return [within(iterable, is_run=_runs(target, node)) + within(*body)]
+            case ast.While(_, body):
+                return [within(*body)]
+            case ast.comprehension(_, iterable):
+                return within(iterable, is_run=True)
+            case ast.Compare(_, [ast.Is() | ast.IsNot()]):
+                return []
+            case ast.FunctionDef(body=body):
+                # A branch that returns early is a short cut, and the rest shows the full order.
+                return within(
+                    *sorted(body, key=lambda line: line is not body[-1] and _returns(line))
+                )
+        return within(*ast.iter_child_nodes(node))
+
+
+def _returns(statement: ast.stmt) -> bool:
+    if not isinstance(statement, ast.If):
+        return False
+    return any(isinstance(node, ast.Return) for node in ast.walk(statement))
 
 
 def _runs(variables: ast.AST, loop: ast.AST) -> bool:

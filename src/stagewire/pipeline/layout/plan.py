@@ -146,6 +146,8 @@ def _possible_starts(uses: list[Use], chunks: int) -> list[int]:
 
 def _surveyed(anatomy: Anatomy, uses: list[Use], wishes: Wishes, group: Group) -> list[Use]:
     model, sample = anatomy.model, wishes.sample
+    args: tuple[Any, ...]
+    keywords: dict[str, Any]
     if anatomy.is_sequence or not (isinstance(sample, tuple) or hasattr(sample, "keys")):
         args, keywords = (sample,), {}
     else:
@@ -159,8 +161,8 @@ def _surveyed(anatomy: Anatomy, uses: list[Use], wishes: Wishes, group: Group) -
     seen = [
         Use(name, weight=weights[name], is_tangled=True)
         if cost is None
-        else replace(layers[name], cost=cost, is_tangled=False)
-        for name, cost in found
+        else replace(layers[name], cost=cost, is_tangled=is_tangled)
+        for name, cost, is_tangled in found
     ]
     if anatomy.is_sequence:  # A module that is listed twice has two names.
         return [replace(use, cost=real.cost) for use, real in zip(uses, seen, strict=True)]
@@ -230,7 +232,8 @@ def _share_out(
         for tensor in _tensors(use):
             users[id(tensor)].add(bisect_right(starts, place_))
     in_layers = {part for use in uses if use.layer is not None for part in use.layer.modules()}
-    loose, transient = set(), set()
+    loose: set[str] = set()
+    transient: set[str] = set()
     for path, module in model.named_modules(remove_duplicate=False):
         qualify = partial(_qualify, path)
         transient.update(map(qualify, module._non_persistent_buffers_set))

@@ -8,7 +8,8 @@ import time
 from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import ExitStack
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -19,41 +20,63 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from stagewire.pipeline.balance import estimate_cost
 from stagewire.pipeline.boundary import alias
 from stagewire.pipeline.costs import Cost
-from stagewire.pipeline.interception import Function, active_modes, intercepting_layers, set_modes
+from stagewire.pipeline.interception import (
+    Function,
+    active_modes,
+    checkpoint_region,
+    intercepting_layers,
+    set_modes,
+)
 from stagewire.pipeline.layout.layers import Use
-from stagewire.pipeline.metadata import FORM, HISTORY, PLACE
+from stagewire.pipeline.metadata import FORM, HISTORY, PLACE, without_templates
 from stagewire.pipeline.microbatch import Batch
 from stagewire.pipeline.nested import flatten
 from stagewire.pipeline.profiling import storage_sizes
-from stagewire.pipeline.randomness import own_random_numbers, restart_at
+from stagewire.pipeline.randomness import own_python_numbers, own_random_numbers, restart_at
+from stagewire.pipeline.reach import Reach
 from stagewire.pipeline.snapshot import LayerState
 
 _RUNS = 5
 _ENOUGH_SECONDS = 2.0
 
 
+class Sighting(NamedTuple):
+    name: str
+    cost: Cost | None
+    """None for a use of a weight."""
+    is_tangled: bool = True
+
+
 def survey(
     model: nn.Module, uses: Iterable[Use], sample: Batch, device: torch.device
-) -> list[tuple[str, Cost | None]]:
+) -> list[Sighting]:
     """Each call of one of the layers in `uses`, and each use of their weights from outside them."""
     names = {use.layer: use.name for use in reversed([*uses]) if use.layer is not None}
-    runs: list[list[tuple[str, Cost | None]]] = []
+    runs: list[list[Sighting]] = []
     deadline = time.perf_counter() + _ENOUGH_SECONDS
     # The first run warms up, and noise only ever adds, so the fastest of several is the cost.
     while len(runs) < 2 or (len(runs) < _RUNS and time.perf_counter() < deadline):
         with ExitStack() as undo:
             undo.enter_context(own_random_numbers(device))
+            undo.enter_context(own_python_numbers())
             restart_at(0, device)
             LayerState([*model.modules()]).restore(undo)
+            # A table that a layer builds on first use might be made from stand-in weights.
+            undo.callback(_revert, Reach.of_attributes(model.modules()))
             call, run = next(sample.calls()), _Run(model, names, device)
             with torch.enable_grad(), intercepting_layers(names, run.call), run:
                 model(*call.args, **call.keywords or {})
         runs.append(run.finish())
-    alike = [run for run in runs if [name for name, _ in run] == [name for name, _ in runs[-1]]]
+    alike = [run for run in runs if [s.name for s in run] == [s.name for s in runs[-1]]]
     return [
-        min(column, key=lambda entry: sum(entry[1].seconds) if entry[1] else 0)
+        min(column, key=lambda entry: sum(entry.cost.seconds) if entry.cost else 0)
         for column in zip(*alike, strict=True)
     ]
+
+
+def _revert(reach: Reach) -> None:
+    with ExitStack() as undo:
+        reach.revert(undo, keep_flags=True)
 
 
 class _Run(TorchFunctionMode):
@@ -64,10 +87,11 @@ class _Run(TorchFunctionMode):
         owned = (id(t) for layer in names for t in (*layer.parameters(), *layer.buffers()))
         self._weights = {key: self._all[key] for key in owned}
         self._like = torch.empty(0, device=device)
-        self._found: list[tuple[str, Cost | None]] = []
+        self._found: list[Sighting] = []
         self._glue: dict[int, float] = defaultdict(float)  # By the layer's call that came before.
         self._latest = 0
         self._in_layer = False
+        self._region: object = None
 
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
@@ -76,8 +100,11 @@ class _Run(TorchFunctionMode):
             return func(self._like if self._is_away(args[0]) else args[0])
         if func in FORM or func in HISTORY:
             return func(*args, **kwargs or {})
+        args = without_templates(func, args, lambda value: id(value) in self._weights, self._like)
         operands = flatten([args, [*(kwargs or {}).values()]])
-        self._found += [(self._weights[id(o)], None) for o in operands if id(o) in self._weights]
+        self._found += [
+            Sighting(self._weights[id(o)], None) for o in operands if id(o) in self._weights
+        ]
         if any(isinstance(operand, Tensor) and self._is_away(operand) for operand in operands):
             args, kwargs = tree_map_only(Tensor, self._with_values, (args, kwargs))
         start = self._now()
@@ -93,19 +120,22 @@ class _Run(TorchFunctionMode):
         try:
             output, cost = self._measure(layer, args, kwargs)
             self._latest = len(self._found)
-            self._found.append((self._names[layer], cost))
+            # No cut may fall inside one call of torch's checkpoint.
+            region, self._region = self._region, checkpoint_region()
+            is_tangled = region is not None and region is self._region
+            self._found.append(Sighting(self._names[layer], cost, is_tangled))
             return tree_map_only(Tensor, _cut_from_graph, output)
         finally:
             self._in_layer = False
             set_modes(modes)
 
-    def finish(self) -> list[tuple[str, Cost | None]]:
+    def finish(self) -> list[Sighting]:
         """Code between layers, such as the loss, is charged to the layer before it."""
         for place, extra in self._glue.items():
-            name, cost = self._found[place] if self._found else ("", None)
-            if cost is not None:
+            if self._found and (cost := self._found[place].cost) is not None:
                 forward, backward = (seconds + extra for seconds in cost.seconds)
-                self._found[place] = name, Cost(cost.work, forward, backward, cost.held, cost.sent)
+                cost = replace(cost, forward=forward, backward=backward)
+                self._found[place] = self._found[place]._replace(cost=cost)
         return self._found
 
     def _measure(self, layer: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Cost]:

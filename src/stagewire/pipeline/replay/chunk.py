@@ -16,12 +16,15 @@ from stagewire.pipeline.group import Group
 from stagewire.pipeline.interception import (
     Function,
     active_modes,
+    hooks_of,
     intercepting_functions,
     intercepting_layers,
 )
 from stagewire.pipeline.layout import Layout
 from stagewire.pipeline.layout.layers import is_compiled
-from stagewire.pipeline.randomness import current_seed, derive, restart_at, seed_python
+from stagewire.pipeline.randomness import current_seed, derive, restart_at
+from stagewire.pipeline.reach import Reach
+from stagewire.pipeline.replay.carried import Carried
 from stagewire.pipeline.replay.depot import Depot, Ticket
 from stagewire.pipeline.replay.passage import Cut, Entry, Layer, Passage
 from stagewire.pipeline.replay.values import Landmarks, Manifest, Values
@@ -38,7 +41,9 @@ class Relay:
         self.depot = Depot(group, layout.placement, device)
         self.layers = _describe_layers(layout, group.stage)
         inside = {module for layer in self.layers.values() for module in layer.modules}
-        self.glue = [module for module in self.model.modules() if module not in inside]
+        glue = {name: module for name, module in self.model.named_modules() if module not in inside}
+        self.glue = list(glue.values())
+        self.carried = Carried(glue, group, layout.placement[-1])
         self.weights = {
             id(weight.tensor): weight
             for weight in (*layout.parameters, *layout.buffers)
@@ -59,6 +64,7 @@ class Relay:
         try:
             with intercepting_layers(self.layers, self._intercept):
                 yield
+            self.carried.settle()
         finally:
             self.depot.clear()
 
@@ -79,6 +85,7 @@ class Relay:
 
 class ReplayChunk:
     needs_call = True
+    seeds_python = True
 
     def __init__(self, relay: Relay, number: int) -> None:
         self._relay = relay
@@ -98,6 +105,12 @@ class ReplayChunk:
 
     def release(self, microbatch: int) -> None:
         self._relay.depot.discard(Ticket(self._relay.call, self._number, microbatch))
+
+    def carriers(self, passed: Passed) -> tuple[set[int], set[int]]:
+        # A forward hook may put what it is given anywhere, since later chunks run it too.
+        is_hooked = any(map(hooks_of, self.modules))
+        excused = set(map(id, passed.roots)) if is_hooked else set()
+        return Reach.of_attributes(self._relay.model.modules()).identities(), excused
 
 
 class _Visit:
@@ -124,7 +137,8 @@ class _Visit:
         relay, chunk = self._relay, self._ticket.chunk
         is_last, is_first_run = chunk == relay.last_chunk, not is_recomputing()
         values = Values(self._manifest, sent, self._fetch, relay.landmarks, relay.device)
-        journal, result, roots = self._journal.copy(), None, []
+        journal, result = self._journal.copy(), None
+        roots: list[Tensor] = []
 
         def cut(arguments: list[Any]) -> NoReturn:
             nonlocal result, roots
@@ -139,13 +153,14 @@ class _Visit:
             values,
             relay.weights,
             cut,
+            self._task.seed,
             is_writing=is_first_run and not is_last,
         )
         restart_at(self._seed, relay.device)
-        seed_python(self._task.seed)
         outer, thread.store, relay.passage = thread.store, {}, passage
         try:
-            with passage.undo, suppress(Cut), self._task.watched():
+            carried = relay.carried.watching(is_whole=is_last and is_first_run)
+            with carried, passage.undo, suppress(Cut), self._task.watched():
                 passage.losses_modes = [m for m in active_modes() if m not in passage.outer_modes]
                 with passage, intercepting_functions(passage.operate):
                     result = relay.model(*call.args, **call.keywords or {})
@@ -170,12 +185,12 @@ class _Visit:
         depot = self._relay.depot
         # A number means the same tensor in all passes that have come the same way.
         way = hash(tuple(entry.what for entry in journal))
-        wanted = depot.wanted((self._ticket.chunk, torch.is_grad_enabled(), way))
+        kind = self._ticket.chunk, torch.is_grad_enabled(), way
         needed = [values.number_of(value) for value in arguments if isinstance(value, Tensor)]
-        manifest, here, roots = values.hand_over(self._ticket.chunk, {*needed, *wanted.copy()})
+        manifest, here, roots = values.hand_over(self._ticket.chunk, {*needed, *depot.wanted(kind)})
         tensors = tuple([here.pop(number) for number in manifest.sent])
         if here:
-            depot.keep(self._ticket, here, wanted)
+            depot.keep(self._ticket, here, kind)
         return (pickle.dumps((journal, manifest, current_seed())), tensors), roots
 
     def _fetch(self, number: int) -> Tensor:

@@ -14,6 +14,8 @@ from stagewire.pipeline.group import Group, Tag
 from stagewire.pipeline.schedule import Placement
 from stagewire.pipeline.stream import Stream, current_stream
 
+_KINDS_REMEMBERED = 256  # A model that drops layers at random seldom takes the same way twice.
+
 
 class Ticket(NamedTuple):
     """One pass through one chunk."""
@@ -29,18 +31,18 @@ class Depot:
         self._stream = Stream()  # The one on which the tensors were made.
         self._group = group
         self._placement = placement
-        # Shared with the serving threads, which only read this and add to the sets in it.
-        self._shelves: dict[Ticket, tuple[dict[int, Tensor], set[int]]] = {}
-        self._wanted: dict[Hashable, set[int]] = {}
+        self._shelves: dict[Ticket, tuple[dict[int, Tensor], Hashable]] = {}
+        self._wanted: dict[Hashable, frozenset[int]] = {}
+        self._learning = threading.Lock()  # Held to change `_wanted`, as the serving threads do.
         self._servers: list[threading.Thread] = []
 
-    def wanted(self, kind: Hashable) -> set[int]:
+    def wanted(self, kind: Hashable) -> frozenset[int]:
         """The tensors that were asked for after earlier passes of this kind."""
-        return self._wanted.setdefault(kind, set())
+        return self._wanted.get(kind, frozenset())
 
-    def keep(self, ticket: Ticket, tensors: dict[int, Tensor], wanted: set[int]) -> None:
+    def keep(self, ticket: Ticket, tensors: dict[int, Tensor], kind: Hashable) -> None:
         self._stream = current_stream(self._device)
-        self._shelves[ticket] = tensors, wanted
+        self._shelves[ticket] = tensors, kind
         if not self._servers:
             # This stage may be in the middle of a long pass, or waiting for the one that asks.
             for stage in set(self._placement) - {self._group.stage}:
@@ -73,10 +75,13 @@ class Depot:
                 server.join()
 
     def _find(self, ticket: Ticket, number: int) -> Tensor | None:
-        tensors, wanted = self._shelves.get(ticket, ({}, set()))
+        tensors, kind = self._shelves.get(ticket, ({}, None))
         if number not in tensors:
             return None
-        wanted.add(number)
+        with self._learning:
+            self._wanted[kind] = self.wanted(kind) | {number}
+            if len(self._wanted) > _KINDS_REMEMBERED:
+                del self._wanted[next(iter(self._wanted))]
         return tensors[number].detach()
 
     def _serve(self, peer: int) -> None:

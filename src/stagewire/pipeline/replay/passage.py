@@ -12,16 +12,31 @@ from torch.overrides import TorchFunctionMode
 
 from stagewire.pipeline.checkpoint import is_recomputing
 from stagewire.pipeline.errors import PipelineError
-from stagewire.pipeline.interception import Function, active_modes, set_modes
-from stagewire.pipeline.metadata import FORM
+from stagewire.pipeline.interception import (
+    Function,
+    active_modes,
+    checkpoint_region,
+    hooks_of,
+    set_modes,
+)
+from stagewire.pipeline.metadata import FORM, without_templates
 from stagewire.pipeline.nested import flatten
-from stagewire.pipeline.replay.operations import may_be_random, name_of, written_by
-from stagewire.pipeline.replay.reach import Locator, Path, Reach, Scene, apply, follow
+from stagewire.pipeline.randomness import derive, seed_python
+from stagewire.pipeline.reach import Locator, Path, Reach, Scene, apply, follow
+from stagewire.pipeline.replay.operations import (
+    DIFFERENTIATING,
+    check_differentiation,
+    may_be_random,
+    name_of,
+    written_by,
+)
 from stagewire.pipeline.replay.values import Encoded, Values
 from stagewire.pipeline.skip.store import thread
 from stagewire.pipeline.snapshot import version
 from stagewire.pipeline.weight import Weight
 from stagewire.pipeline.withheld import Withheld
+
+_QUESTIONS = ("requires_grad", "grad_fn", "is_leaf")
 
 
 @dataclass(frozen=True)
@@ -63,6 +78,7 @@ class Passage(TorchFunctionMode):
         values: Values,
         weights: Mapping[int, Weight],
         cut: Callable[[list[Any]], NoReturn],
+        seed: int,
         *,
         is_writing: bool,
     ) -> None:
@@ -84,12 +100,18 @@ class Passage(TorchFunctionMode):
         self._calls: Counter[str] = Counter()
         self._in_glue = True
         self._in_layer = False
+        self._region: object = (
+            None  # That of torch's checkpoints in which this chunk last computed.
+        )
+        self._seed = seed
+        seed_python(seed)
 
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         if func in FORM:
             return func(*args, **kwargs or {})
+        args = without_templates(func, args, self._is_weight)
         return self.operate(func, func, args, kwargs or {})
 
     def operate(self, what: Any, run: Function, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -99,6 +121,8 @@ class Passage(TorchFunctionMode):
         self._in_glue = False
         try:
             name, operands = name_of(what), flatten([args, [*kwargs.values()]])
+            if self._chunk and not self._unread and run in DIFFERENTIATING:
+                check_differentiation(run, args, kwargs)
             if not (may_be_random(name) or any(map(self._has_one_source, operands))):
                 return run(*args, **kwargs)
             if self._unread:
@@ -120,6 +144,7 @@ class Passage(TorchFunctionMode):
             if in_glue and self._unread:
                 return self._stand_in(layer, self._scene(layer, args, kwargs))
             self._claim(layer, args, kwargs)
+            self._region = checkpoint_region()
             resolve = self._values.resolve
             args, kwargs = tuple(map(resolve, args)), {k: resolve(v) for k, v in kwargs.items()}
             if in_glue and self._is_writing:
@@ -132,11 +157,16 @@ class Passage(TorchFunctionMode):
             return result
         finally:
             self._in_glue, self._in_layer = in_glue, False
+            # Glue must draw the same numbers after a layer, whether that ran or was stood in for.
+            seed_python(derive(self._seed, self._calls.total()))
             set_modes(modes)
 
     def finish(self) -> None:
         if self._unread:
             self._read("the end of forward")
+
+    def _is_weight(self, value: Any) -> bool:
+        return id(value) in self._weights
 
     def _has_one_source(self, value: Any) -> bool:
         return isinstance(value, Tensor) and (
@@ -171,10 +201,10 @@ class Passage(TorchFunctionMode):
         while (entry := self._unread.popleft()).what != what:
             if isinstance(entry.what, tuple):
                 module = layer.modules[entry.what[0]]
-                for hook in [*module._forward_hooks.values()][entry.what[1] :][:1]:
+                for hooks, key in hooks_of(module)[entry.what[1] :][:1]:
                     # A hook that a rank has for itself, or runs now and then, is only for show.
                     with suppress(_Divergence):
-                        self._as_glue(hook, module, *self._reenact(entry, scene))
+                        self._as_glue(hooks[key], module, *self._reenact(entry, scene))
         result, changes = self._reenact(entry, scene)
         apply(changes, scene, self.undo, is_held=layer.is_held)
         return result
@@ -197,6 +227,12 @@ class Passage(TorchFunctionMode):
 
     def _give_way(self, action: str, last_chunk: int, arguments: list[Any]) -> NoReturn:
         if last_chunk > self._chunk:
+            if self._region is not None and self._region is checkpoint_region():
+                raise PipelineError(
+                    f"the model {action} in the middle of one call of torch.utils.checkpoint, so "
+                    "no chunk can start there. Pass sample= to Pipeline, so that it cuts "
+                    "elsewhere, or use its checkpoint argument instead."
+                )
             self._cut(flatten(arguments))
         raise PipelineError(
             f"the model {action}, which belongs to chunk {last_chunk}, after it has moved on to "
@@ -209,11 +245,20 @@ class Passage(TorchFunctionMode):
     ) -> Any:
         for operand in operands:
             weight = self._weights.get(id(operand))
-            if weight is not None and self._chunk not in weight.chunks and name != "requires_grad":
+            if weight is not None and self._chunk not in weight.chunks and name not in _QUESTIONS:
                 self._give_way(f"uses {weight.name}", weight.chunks[-1], operands)
+        written = [t for t in written_by(name, args, kwargs) if isinstance(t, Tensor)]
+        shapes = [tensor.shape for tensor in written]
         result = run(*args, **kwargs)
+        if name not in _QUESTIONS:
+            self._region = checkpoint_region()
         if not self._is_writing:
             return result
+        if shapes != [tensor.shape for tensor in written]:
+            raise PipelineError(
+                f"between its layers, the model changes a tensor's shape in place with {name}, "
+                "which later stages cannot follow: assign the result of the out-of-place form"
+            )
         places = {id(operand): (i,) for i, operand in enumerate(operands)}
 
         def locate(value: Any) -> Path | None:
@@ -224,7 +269,7 @@ class Passage(TorchFunctionMode):
                 self._values.resolve(operand)  # An in-place operation returns the contents.
         # A hook's handle is of use only where the tensor is.
         outcome = None if name.startswith("register_") else result
-        self._write(name, outcome, locate, written_by(name, args, kwargs))
+        self._write(name, outcome, locate, written)
         return result
 
     def _run_and_write(self, layer: Layer, run: Function, scene: Scene) -> Any:
@@ -245,10 +290,10 @@ class Passage(TorchFunctionMode):
             return self._as_glue(hook, module, *args)
 
         hooked = [
-            ((place, position), module._forward_hooks, key, hook)
+            ((place, position), hooks, key, hooks[key])
             for place, module in enumerate(layer.modules)
-            if module._forward_hooks
-            for position, (key, hook) in enumerate(module._forward_hooks.items())
+            if module._forward_hooks or module._forward_pre_hooks
+            for position, (hooks, key) in enumerate(hooks_of(module))
         ]
         for which, hooks, key, hook in hooked:
             hooks[key] = partial(write, which, hook)

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from stagewire.pipeline.boundary import ALIAS_WRITTEN, sharing_groups
 from stagewire.pipeline.errors import PipelineError
-from stagewire.pipeline.replay.reach import Locator, follow
+from stagewire.pipeline.reach import Locator, follow
 from stagewire.pipeline.skip.namespace import Namespace
 from stagewire.pipeline.snapshot import version
 from stagewire.pipeline.withheld import Withheld, withhold

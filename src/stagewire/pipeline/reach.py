@@ -4,7 +4,9 @@ Layers append to a cache that they were handed, or leave a balancing loss in an 
 are named by the path that leads to them from the call, since each rank has objects of its own.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+import copyreg
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, MutableMapping, Sequence
 from contextlib import ExitStack
 from operator import is_
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
@@ -16,7 +18,7 @@ from stagewire.pipeline.nested import ATOMS, flatten
 from stagewire.pipeline.snapshot import version
 
 Path = tuple[Any, ...]
-"""Indices and keys, with `...` for the step from an object to its attributes."""
+"""Indices and keys. `...` steps from an object to its `__dict__`, and `_Slots` to its slots."""
 
 Locator = Callable[[Any], Path | None]
 
@@ -48,6 +50,35 @@ class Change(NamedTuple):
     """A dict's lost keys. For a list, None if it only grew, and otherwise `added` is all of it."""
 
 
+class _Slots(MutableMapping[str, Any]):
+    """An object's slots, as the dict that `vars` would be."""
+
+    def __init__(self, owner: Any) -> None:
+        self._owner = owner
+
+    def __getitem__(self, name: str) -> Any:
+        if not hasattr(self._owner, name):
+            raise KeyError(name)
+        return getattr(self._owner, name)
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        object.__setattr__(self._owner, name, value)
+
+    def __delitem__(self, name: str) -> None:
+        delattr(self._owner, name)
+
+    def __iter__(self) -> Iterator[str]:
+        names = copyreg._slotnames(type(self._owner))  # type: ignore[attr-defined]
+        return (name for name in names if hasattr(self._owner, name))
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+
+_MAPPINGS = (dict, _Slots)
+_ROWS = (list, deque, set)
+
+
 class Reach:
     """What can be reached from a call, as it was before the call."""
 
@@ -66,18 +97,29 @@ class Reach:
             for name in attributes.keys() - _TORCHS_OWN:
                 self._walk(attributes[name], id(attributes), name, _ATTRIBUTE_DEPTH)
 
+    @classmethod
+    def of_attributes(cls, modules: Iterable[nn.Module]) -> "Reach":
+        return cls(Scene((), {}, {}, [vars(module) for module in modules]))
+
+    def identities(self) -> set[int]:
+        return set(self._steps)
+
     def path_in_arguments(self, value: Any) -> Path | None:
         return self._path(id(value)) if id(value) in self._arguments else None
 
-    def revert(self, undo: ExitStack) -> None:
-        """Have `undo` take back what the layer has done to its attributes."""
+    def revert(self, undo: ExitStack, *, keep_flags: bool = False) -> None:
+        """Have `undo` take back what the layer has done to its attributes.
+
+        A flag may record something that cannot be taken back, such as that hooks are installed.
+        `keep_flags` leaves those that changed on their own.
+        """
         for container, before, added, _ in self._differences():
             if id(container) in self._arguments:
                 continue
-            if isinstance(container, dict):
-                undo.callback(_restore, container, {k: before.get(k, _MISSING) for k in added})
-            else:
+            if not isinstance(container, _MAPPINGS):
                 undo.callback(_remove, container, added)
+            elif not (keep_flags and all(type(v) in (bool, str) for v in added.values())):
+                undo.callback(_restore, container, {k: before.get(k, _MISSING) for k in added})
 
     def changes(self, undo: ExitStack) -> list[Change]:
         changes = []
@@ -85,8 +127,8 @@ class Reach:
             if id(container) not in self._arguments:
                 # A layer's attributes hold all sorts, and only results are of use to other code.
                 if isinstance(added, dict):
-                    added = {key: value for key, value in added.items() if _is_result(value)}
-                elif not _is_result(added):
+                    added = {key: value for key, value in added.items() if is_result(value)}
+                elif not is_result(added):
                     continue
                 elif removed is None:
                     # The code that would use these and empty the list lies past the cut.
@@ -96,7 +138,7 @@ class Reach:
 
     def _differences(self) -> Iterator[tuple[Any, Any, Any, list[Any] | None]]:
         for container, before in self._containers:
-            compare: Any = _compare_dicts if isinstance(container, dict) else _compare_lists
+            compare: Any = _compare_dicts if isinstance(container, _MAPPINGS) else _compare_lists
             if (difference := compare(before, container)) is not None:
                 yield container, before, *difference
 
@@ -116,20 +158,27 @@ class Reach:
             if depth is None:
                 self.tensors.append((value, version(value)))
             return
-        if isinstance(value, dict | list):
-            self._containers.append((value, (dict if isinstance(value, dict) else list)(value)))
         depth = None if depth is None else depth - 1
-        if isinstance(value, dict | list | tuple):
-            for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-                if type(item) not in ATOMS:
-                    self._walk(item, here, key, depth)
-        if hasattr(value, "__dict__") and not isinstance(value, _OPAQUE):
-            self._walk(vars(value), here, ..., depth)
+        items: Iterable[tuple[Any, Any]] = enumerate(value) if isinstance(value, tuple) else ()
+        if isinstance(value, _MAPPINGS):
+            self._containers.append((value, mapping := dict(value)))
+            items = mapping.items()
+        elif isinstance(value, _ROWS):
+            self._containers.append((value, row := list(value)))
+            items = () if isinstance(value, set) else enumerate(row)
+        for key, item in items:
+            if type(item) not in ATOMS:
+                self._walk(item, here, key, depth)
+        if not isinstance(value, (*_OPAQUE, _Slots)):
+            if hasattr(value, "__dict__"):
+                self._walk(vars(value), here, ..., depth)
+            if getattr(type(value), "__slots__", ()):
+                self._walk(_Slots(value), here, _Slots, depth)
 
 
 def follow(start: Any, path: Path) -> Any:
     for step in path:
-        start = vars(start) if step is ... else start[step]
+        start = vars(start) if step is ... else _Slots(start) if step is _Slots else start[step]
     return start
 
 
@@ -138,7 +187,7 @@ def apply(changes: Sequence[Change], scene: Scene, undo: ExitStack, *, is_held: 
     containers = [_find(scene, change.path) for change in changes]
     for container, (path, added, removed) in zip(containers, changes, strict=True):
         lasts = path[0] == _ATTRIBUTES
-        if isinstance(container, dict):
+        if isinstance(container, _MAPPINGS):
             if lasts and is_held:
                 undo.callback(_restore, container, {k: container.get(k, _MISSING) for k in added})
             container.update(added)
@@ -146,7 +195,9 @@ def apply(changes: Sequence[Change], scene: Scene, undo: ExitStack, *, is_held: 
         elif container is not None:
             if lasts:
                 undo.callback(_remove, container, added)
-            container[len(container) if removed is None else 0 :] = added
+            if removed is not None:
+                container.clear()
+            (container.update if isinstance(container, set) else container.extend)(added)
 
 
 def _find(scene: Scene, path: Path) -> Any:
@@ -154,9 +205,7 @@ def _find(scene: Scene, path: Path) -> Any:
         return follow(scene, path)
     except (LookupError, TypeError):
         if path[0] == _ATTRIBUTES:
-            return (
-                None  # The layer made it for itself in an earlier call, and only its owner has it.
-            )
+            return None  # The layer made it in an earlier call, so only its owner has it.
         raise
 
 
@@ -167,15 +216,16 @@ def _compare_dicts(before: dict[Any, Any], now: dict[Any, Any]) -> tuple[Any, li
     return added, [key for key in before if key not in now]
 
 
-def _compare_lists(before: list[Any], now: list[Any]) -> tuple[Any, list[Any] | None] | None:
+def _compare_lists(before: list[Any], row: Iterable[Any]) -> tuple[Any, list[Any] | None] | None:
+    now = list(row)
     if len(now) < len(before) or not all(map(is_, before, now)):
-        return list(now), []
+        return now, []
     return (now[len(before) :], None) if len(now) > len(before) else None
 
 
-def _is_result(value: Any) -> bool:
+def is_result(value: Any) -> bool:
     if type(value) in (tuple, list, dict):
-        return all(map(_is_result, value.values() if type(value) is dict else value))
+        return all(map(is_result, value.values() if type(value) is dict else value))
     return type(value) in ATOMS or isinstance(value, Tensor)
 
 
@@ -183,14 +233,17 @@ def _has_graph(value: Any) -> bool:
     return any(isinstance(item, Tensor) and item.requires_grad for item in flatten([value]))
 
 
-def _remove(container: list[Any], items: Sequence[Any]) -> None:
+def _remove(container: list[Any] | set[Any], items: Sequence[Any]) -> None:
+    if isinstance(container, set):
+        container.difference_update(items)
+        return
     for item in items:
         places = (i for i in reversed(range(len(container))) if container[i] is item)
         if (place := next(places, None)) is not None:
             del container[place]
 
 
-def _restore(container: dict[Any, Any], items: dict[Any, Any]) -> None:
+def _restore(container: MutableMapping[Any, Any], items: dict[Any, Any]) -> None:
     for key, value in items.items():
         if value is _MISSING:
             container.pop(key, None)
