@@ -36,7 +36,7 @@ def decide(board: Board, nodes: Sightings, now: float, last_call: float) -> tupl
     if board.phase in (Phase.RUNNING, Phase.STOPPING):
         board = _judge(_take_reports(_take_fates(board, nodes), nodes), nodes)
     if board.ended:
-        return replace(board, leader=""), math.inf
+        return board, math.inf
     candidates, refused = _line_up(board, nodes)
     board = replace(board, refused=refused)
     room = min(board.terms.max_nodes, MOST_NODES)
@@ -85,7 +85,7 @@ def _take_fates(board: Board, nodes: Sightings) -> Board:
         unasked = entry.ticket > seat.ticket and board.phase is Phase.RUNNING
         return gone if entry.leaving or unasked else seat.fate
 
-    seats = (s if (new := fate(s)) is s.fate else replace(s, fate=new) for s in board.seats)
+    seats = (s if (new := fate(s)) is s.fate else s._replace(fate=new) for s in board.seats)
     return replace(board, seats=tuple(seats))
 
 

@@ -17,8 +17,8 @@ from stagewire.elastic.rendezvous.view import View
 
 #: Seconds between one rank's bid for a vacant post and the next's.
 _STAGGER = 0.05
-#: Seconds between boards that differ only in their remark.
-_REMARK_PACE = 0.5
+#: Seconds, for each node that must be told, between boards that differ only in their remark.
+_REMARK_PACE = 0.02
 
 
 class _Look(NamedTuple):
@@ -40,59 +40,51 @@ class Leadership:
         self._last_call = settings.last_call_timeout
         self._view = view
         self.request: Request | None = None
-        #: When `act` or `scope` may have a new answer though nothing was heard.
+        #: When `act` may have a new answer though nothing was heard.
         self.due = math.inf
         #: If set, a job that has not started yet fails with this reason.
         self.veto = ""
+        self._resigned = False
         self._look: _Look | None = None
-        self._next_look = -math.inf
+        self._next_look: float | None = None
         self._eviction: Delete | None = None
         #: A leader whose entry was found missing.
         self._missing = ""
         self._bid_at: float | None = None
+        #: The run whose board this node took over, until it finds someone who belongs to it.
+        self._inherited = ""
         self._decide_at = math.inf
         self._remark_at = -math.inf
         #: A write that has succeeded. The next waits until the watch has shown its effect.
         self._awaited: Put | Delete | None = None
 
     @property
-    def leading(self) -> bool:
-        """Whether this node holds the post, or sees for itself that nobody does."""
-        board, view = self._view.board, self._view
-        if not view.whole:
-            return False
-        return board is None or board.leader == self._name or board.leader not in view.nodes
+    def in_office(self) -> bool:
+        """Whether the board names this node, or may be about to."""
+        board = self._view.board
+        named = board is not None and board.leader == self._name
+        return not self._resigned and (named or isinstance(self.request, Put))
 
-    def scope(self, now: float) -> str:
-        """The key to watch."""
-        board, view = self._view.board, self._view
-        if board is None:
-            return BOARD if view.watch is None or (view.watch.key and not view.current) else ""
-        if view.whole:
-            self._missing = "" if board.leader in view.nodes else board.leader
-        if board.leader == self._name:
-            return ""
-        if board.leader not in ("", self._missing):
-            self._bid_at = None
-            return BOARD
-        if self._bid_at is None:
-            turn = board.ranks.get(self._name, len(board.seats) if not board.ended else 0)
-            self._bid_at = now + min(turn * _STAGGER, self._interval)
-        return "" if now >= self._bid_at else BOARD
+    @property
+    def scope(self) -> str:
+        """The key to watch. Only its entries show whether a foreign board is still in use."""
+        board = self._view.board
+        return "" if self._view.foreign_board or (board and board.leader == self._name) else BOARD
 
-    def act(self, now: float) -> Request | None:
+    def act(self, now: float, present: bool) -> Request | None:
+        """`present`: this node's entry is in the store, so it can be a leader."""
         self.due = math.inf
-        if self.request is None and self._view.current:
-            self.request = self._lead(now) if self.leading else self._follow(now)
-            if self._bid_at is not None and self._bid_at > now:
-                self.due = min(self.due, self._bid_at)
-            return self.request
-        return None
+        if self.request or not self._view.current:
+            return None
+        self.request = self._lead(now) if self._view.whole else self._follow(now, present)
+        return self.request
 
     def resign(self) -> Request | None:
         """Spares the others the wait until they find this node's entry missing."""
         board = self._view.board
-        if self.request or self._echo_pending() or not board or board.leader != self._name:
+        if self._echo_pending():  # No heartbeat is left to show whether the watch still works.
+            self._view.distrust()
+        if self.request or not (self._view.current and board and self.in_office):
             return None
         self.request = Put(BOARD, self._view.revision, replace(board, leader=""))
         return self.request
@@ -102,24 +94,42 @@ class Leadership:
         match reply:
             case Done(Get(leader), revision, entry):
                 self._saw_leader(leader, revision, entry, now)
-            case Done(Put() | Delete() as request):
+            case Done(Put(value=Board(leader=""))):
+                self._resigned = True
+            case Done(Put() | Delete() as request) if self._view.whole:
                 self._awaited = request
-                self._next_look = now
-            case Conflict(Put() | Delete()) | Failed(Put() | Delete()):
+            case _ if not isinstance(reply.request, Get):
                 self._view.distrust()
+                self._next_look = now
 
-    def _follow(self, now: float) -> Request | None:
+    def _follow(self, now: float, present: bool) -> Request | None:
         board = self._view.board
         if eviction := self._eviction:
             self._eviction = None
             return eviction
-        if board is None or not board.leader:
-            return None
+        if board is None or board.leader in ("", self._missing):
+            return self._bid(board or self._blank(), now) if present else None
+        self._bid_at = None
+        if self._next_look is None:  # Not at once, when the store is busiest with arrivals.
+            self._next_look = now + self._interval / 2
         if now < self._next_look:
             self.due = self._next_look
             return None
         self._next_look = now + self._interval
         return Get(board.leader)
+
+    def _bid(self, board: Board, now: float) -> Put | None:
+        if self._bid_at is None:
+            turn = board.ranks.get(self._name, 0)
+            self._bid_at = now + min(turn * _STAGGER, self._interval)
+        if now < self._bid_at:
+            self.due = self._bid_at
+            return None
+        self._inherited, self._missing, self._bid_at = board.run, "", None
+        return Put(BOARD, self._view.revision, replace(board, leader=self._name))
+
+    def _blank(self) -> Board:
+        return Board(f"{self._name}.{self._view.revision}", self._terms, leader=self._name)
 
     def _saw_leader(self, leader: str, revision: str, entry: object, now: float) -> None:
         if not isinstance(entry, Entry):
@@ -131,7 +141,7 @@ class Leadership:
             if now >= last.since + entry.patience:
                 self._eviction = Delete(leader, revision)
             else:
-                self._next_look = min(self._next_look, last.since + entry.patience)
+                self._next_look = min(now + self._interval, last.since + entry.patience)
             return
         behind = mine if entry.seen != mine else None
         if last and behind is not None and behind == last.behind:
@@ -156,7 +166,7 @@ class Leadership:
         if self._name not in view.nodes or (view.foreign_board and view.foreign_entries):
             return None
         put = None
-        if view.changed or self.veto or now >= self._decide_at:
+        if view.changed or now >= self._decide_at:
             view.changed = False
             put = self._decide(now)
         self.due = min(self.due, self._decide_at)
@@ -165,10 +175,9 @@ class Leadership:
     def _decide(self, now: float) -> Put | None:
         old = board = self._view.board
         if board is None or self._outlived(board):
-            board = Board(run=f"{self._name}.{self._view.revision}", terms=self._terms)
+            board = self._blank()
         if self.veto and board.tally.generation < 0 and not board.ended:
             board = replace(board, phase=Phase.FAILED, reason=self.veto)
-        board = replace(board, leader=self._name)
         board, due = decide(board, self._view.nodes, now, self._last_call)
         # A heartbeat alone can settle a dispute over terms or ranks.
         self._decide_at = min(due, now + self._interval)
@@ -177,7 +186,7 @@ class Leadership:
         if old and replace(board, remark=old.remark) == old and now < self._remark_at:
             self._decide_at = min(self._decide_at, self._remark_at)
             return None
-        self._remark_at = now + _REMARK_PACE
+        self._remark_at = now + _REMARK_PACE * max(len(self._view.nodes), board.terms.min_nodes)
         return Put(BOARD, self._view.revision, board)
 
     def _outlived(self, board: Board) -> bool:
@@ -185,6 +194,9 @@ class Leadership:
         nodes = self._view.nodes
         if not any(node.entry.terms == board.terms for node in nodes.values()):
             return True
-        return board.leader != self._name and not any(
-            name in board.ranks or node.entry.run == board.run for name, node in nodes.items()
-        )
+        if not (board.ended or (board.seats and board.run == self._inherited)):
+            return False
+        if any(name in board.ranks or n.entry.run == board.run for name, n in nodes.items()):
+            self._inherited = ""
+            return False
+        return True

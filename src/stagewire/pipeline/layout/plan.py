@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from stagewire.pipeline.balance import estimate_cost
 from stagewire.pipeline.costs import Cost, merge
+from stagewire.pipeline.devices import moved
 from stagewire.pipeline.group import Group
 from stagewire.pipeline.hollow import Hollow
 from stagewire.pipeline.layout.layers import Anatomy, Use
@@ -145,10 +146,13 @@ def _possible_starts(uses: list[Use], chunks: int) -> list[int]:
 
 def _surveyed(anatomy: Anatomy, uses: list[Use], wishes: Wishes, group: Group) -> list[Use]:
     model, sample = anatomy.model, wishes.sample
+    args: tuple[Any, ...]
+    keywords: dict[str, Any]
     if anatomy.is_sequence or not (isinstance(sample, tuple) or hasattr(sample, "keys")):
         args, keywords = (sample,), {}
     else:
         args, keywords = (sample, {}) if isinstance(sample, tuple) else ((), dict(sample))
+    args, keywords = moved((args, keywords), wishes.device)
     batch = Batch(args, keywords, None, wishes.microbatches, (0, group.replicas))
     # Every rank runs it, in case a layer takes part in a collective.
     found = group.broadcast(survey(model, uses, batch, wishes.device), 0)
@@ -157,8 +161,8 @@ def _surveyed(anatomy: Anatomy, uses: list[Use], wishes: Wishes, group: Group) -
     seen = [
         Use(name, weight=weights[name], is_tangled=True)
         if cost is None
-        else replace(layers[name], cost=cost, is_tangled=False)
-        for name, cost in found
+        else replace(layers[name], cost=cost, is_tangled=is_tangled)
+        for name, cost, is_tangled in found
     ]
     if anatomy.is_sequence:  # A module that is listed twice has two names.
         return [replace(use, cost=real.cost) for use, real in zip(uses, seen, strict=True)]
@@ -228,7 +232,8 @@ def _share_out(
         for tensor in _tensors(use):
             users[id(tensor)].add(bisect_right(starts, place_))
     in_layers = {part for use in uses if use.layer is not None for part in use.layer.modules()}
-    loose, transient = set(), set()
+    loose: set[str] = set()
+    transient: set[str] = set()
     for path, module in model.named_modules(remove_duplicate=False):
         qualify = partial(_qualify, path)
         transient.update(map(qualify, module._non_persistent_buffers_set))
@@ -261,8 +266,6 @@ def _check_weights_exist(model: nn.Module) -> None:
             raise ValueError(f"{name} is lazy and has no shape yet: run the model once first")
         if isinstance(tensor, Hollow):
             raise ValueError(f"the model is part of another pipeline, where {tensor!r}")
-        if not (tensor.is_cpu or tensor.is_meta):
-            raise ValueError(f"{name} is on {tensor.device}, but a pipeline runs on the CPU")
 
 
 def _check_no_hidden_ties(parameters: list[Weight]) -> None:
