@@ -32,6 +32,13 @@ format: build
 bench: build
 	$(BIN)/python -m benchmarks
 
+# Needs a card, and a $(PYTHON) that has torch for CUDA, pytest and the build tools. Works offline.
+.PHONY: test-gpu
+test-gpu:
+	$(PYTHON) -m pip install --quiet --no-build-isolation --no-deps --no-index --upgrade --target build/gpu .
+	export PYTHONPATH=$(abspath build/gpu)$${PYTHONPATH:+:$$PYTHONPATH}; \
+		$(PYTHON) -m pytest tests/gpu -k 'not stand_in'; tests=$$?; $(PYTHON) -m benchmarks.gpu && exit $$tests
+
 build: $(VENV)/.built
 
 # The real etcd and Kubernetes API server, without which their tests skip. Needs micromamba.

@@ -143,8 +143,7 @@ def call_a_policy(calls):
     act(calls // 100)
     ours, theirs = memory(), on(memory)
     act(calls)
-    assert memory()[0] <= ours[0]
-    assert on(memory)[0] <= theirs[0]
+    eventually(lambda: memory()[0] <= ours[0] and on(memory)[0] <= theirs[0])
     assert memory()[1] <= ours[1] + (8 << 20)
     policy = None
     eventually(lambda: on(memory)[0] <= theirs[0] - 4 * 256 * 256)

@@ -72,7 +72,7 @@ class Envelopes:
         """`timeout` limits the wait for the sender's streams. For `order`, see `Placing`."""
         if note is None:
             return unpack(parcel)
-        handles, manifest = self._take_loans(note), note[3] and Manifest(*note[3])
+        handles, manifest = self._take_loans(note), Manifest(*note[3]) if note[3] else None
         if manifest and (arrays := self.placing.receive(parcel, manifest, timeout, order)):
             rrefs, places = iter(handles), range(len(handles) + len(arrays))
             handles = [arrays[place] if place in arrays else next(rrefs) for place in places]

@@ -23,8 +23,10 @@ def counter(name):
 def launch(function, address, size, stream):
     """Call `function` with those bytes of the current device, in the stream's order."""
 
+    once = [function]  # what it refers to must not be kept with the kernel
+
     def kernel(start):
-        function(memoryview((ctypes.c_char * size).from_address(start)).cast("B"))
+        once.pop()(memoryview((ctypes.c_char * size).from_address(start)).cast("B"))
 
     _kernels.append(callback := _KERNEL(kernel))
     arguments = map(ctypes.c_void_p, (address, size, stream))

@@ -91,8 +91,8 @@ class IpcOutlet(Outlet):
             self._board.close()
 
     def _map(self, id: int, size: int) -> int:
-        address: int
-        address, handle = self.ask("allocate", id, size)
+        answer: tuple[int, bytes] = self.ask("allocate", id, size)
+        address, handle = answer
         if self._local:
             return address
         try:

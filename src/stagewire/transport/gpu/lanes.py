@@ -8,6 +8,7 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from stagewire.errors import DeviceError, StagewireError
@@ -142,9 +143,10 @@ class Lanes:
                 self.inlets[key] = _CHANNELS[key[2]][1](self.peer, self._me, self._courier, key)
             inlet = self.inlets[key]
             if what == "prove":
-                answer: object = "", False, _check(inlet, *arguments)
+                handler: Any = partial(_check, inlet)
             else:
-                answer = "", False, getattr(inlet, f"on_{what}")(*arguments)
+                handler = getattr(inlet, f"on_{what}")
+            answer = "", False, handler(*arguments)
         except Exception as error:
             answer = str(error) or repr(error), isinstance(error, OutOfMemoryError), None
         with suppress(StagewireError):

@@ -5,6 +5,7 @@ and as visible as any other: `record_stream` works, and it does not depend on th
 """
 
 import functools
+import importlib
 import pickle
 import sys
 from collections.abc import Iterable, Iterator
@@ -102,9 +103,7 @@ class CuPy:
 
     @functools.cached_property
     def _cupy(self) -> Any:
-        import cupy
-
-        return cupy
+        return importlib.import_module("cupy")
 
     def started(self) -> bool:
         return True
@@ -161,9 +160,8 @@ def named(name: str) -> Any:
     return {"torch": Torch, "cupy": CuPy}[name]()
 
 
-@functools.cache
-def library_of(kind: type) -> Library:
-    library: Library = named(kind.__module__.partition(".")[0])
+def library_of(array: object) -> Library:
+    library: Library = named(type(array).__module__)
     return library
 
 

@@ -37,5 +37,5 @@ class Order:
             device = device_at(ordinal)
             with device:
                 device.make_wait(ours, theirs)
-            own = (array for array in self.arrays if library_of(type(array)) is library)
+            own = (array for array in self.arrays if library_of(array) is library)
             library.keep_for((a for a in own if library.device_of(a) == ordinal), current)

@@ -87,7 +87,7 @@ class Shipping:
         groups: dict[tuple[Library, int], dict[int, Any]] = {}
         for place, array in enumerate(packet.handles):
             if not isinstance(array, Handle):
-                library = library_of(type(array))
+                library = library_of(array)
                 groups.setdefault((library, library.device_of(array)), {})[place] = array
         targets = [target_of(source) for _, source in groups]  # which may refuse
         if not groups:

@@ -129,9 +129,8 @@ class StagingOutlet(Outlet):
             try:
                 while not copied():
                     yield
-                chunk: object = np.frombuffer(
-                    (ctypes.c_char * size).from_address(slot.address), "B"
-                )
+                memory = (ctypes.c_uint8 * size).from_address(slot.address)
+                chunk: object = np.frombuffer(memoryview(memory), np.uint8)
             except DeviceError as error:
                 chunk = str(error)
             self.link.put(tag, pack(chunk), math.inf)
