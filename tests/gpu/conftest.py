@@ -1,6 +1,7 @@
 """Every scenario runs on the stand-in. Where there is a card, it runs on that too."""
 
 import importlib.util
+import os
 import subprocess
 from pathlib import Path
 
@@ -11,6 +12,8 @@ from stagewire.transport.gpu.driver import count_devices
 from tests.gpu.sessions import CHANNELS, Setup
 
 _SOURCES = Path(__file__).parent / "stand_in"
+# Otherwise, whatever asks torch about CUDA while the fork server imports it would start CUDA there.
+os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
 
 
 @pytest.fixture(scope="session")

@@ -5,6 +5,7 @@ So one scenario runs on the stand-in, and on a real card with torch and with CuP
 
 import ctypes
 import threading
+import warnings
 from contextlib import contextmanager
 
 from stagewire.transport.gpu.device import device_at
@@ -66,7 +67,8 @@ class CuPyKit(Kit):
     name = "cupy"
 
     def __init__(self):
-        import cupy
+        with warnings.catch_warnings(action="ignore"):  # about how it was installed
+            import cupy
 
         self._cupy = cupy
 

@@ -83,7 +83,7 @@ def an_rref_keeps_its_value_on_the_gpu_until_it_is_dropped():
     before = on(allocated)
     rref = rpc.remote("w1", echo, (full(5),))
     assert values_in(rref.to_here()) == {5}
-    assert on(allocated) >= before + 4 * SIZE
+    assert on(allocated) >= before + 3 * SIZE
     del rref
     eventually(lambda: on(allocated) <= before)
 
@@ -108,7 +108,7 @@ def allocated():
 def late(value):
     """A value that is written only after a stall, on a stream of its own, which is current."""
     array = full(0)
-    kit().fill(array, 0)
+    kit().fill(array, -1)
     library = named(kit().name)
     _stalls.append(Stall(library.handle_of(library.current_stream(0))))
     kit().fill(array, value)

@@ -154,7 +154,8 @@ def test_that(session, scenario):
 def rehearse(streams, size, count):
     """Leaves room for `count` arrays in flight, and as many free blocks on the current stream."""
     arrays = [kit().array(np.zeros(size, np.uint8)) for _ in range(count)]
-    kit().fill(arrays[0], 0)
+    for value in 1, 0:  # CuPy needs no kernel for a zero
+        kit().fill(arrays[0], value)
     for array in arrays:
         send(streams, array)
     meet(streams)

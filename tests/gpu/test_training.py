@@ -273,20 +273,22 @@ def test_a_map_may_lead_from_the_gpu_to_the_cpu_and_back(job, with_torch, ours, 
 
 
 def echo_over_ipc(rank):
+    # PYTORCH_ALLOC_CONF may have been read when the fork server imported torch.
+    torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
     with rpc_of(rank):
         if rank == 0:
             x = torch.randn(5 << 20).to(GPU)
             assert torch.equal(on(echo, x), x)
             (lane,) = rpc.stats()["peers"]["w1"]["gpu_channels"]
             assert lane["channel"] == "ipc", lane
+            assert any(segment["is_expandable"] for segment in torch.cuda.memory_snapshot())
 
 
 def test_expandable_segments_and_a_card_that_is_named_differently(job, card):
-    settings = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
     name = card.start(job, name_of_the_card, 0).result()
-    envs = settings, settings | {"CUDA_VISIBLE_DEVICES": name}
+    envs = {}, {"CUDA_VISIBLE_DEVICES": name}
     results([card.start(job, echo_over_ipc, rank, env=envs[rank]) for rank in range(2)])
 
 
 def name_of_the_card(rank):
-    return f"GPU-{torch.cuda.get_device_properties(0).uuid}"
+    return "GPU-" + str(torch.cuda.get_device_properties(0).uuid).removeprefix("GPU-")
