@@ -48,7 +48,8 @@ class Courier:
                     progress, pause = time.monotonic(), 0
                 return
             if not spared and (spared := self._uses_gpu()):
-                spare_graph_captures()
+                with suppress(DeviceError):  # then the lane fails to open, and says why
+                    spare_graph_captures()
             for line, errands in list(lines.items()):
                 while errands and _advance(errands[0]):
                     errands.popleft()
