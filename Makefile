@@ -12,7 +12,7 @@ demo: build
 	$(BIN)/stagewire run --nproc-per-node 2 examples/train_gpt.py
 
 test: lint
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 # Installs outside the checkout, from a wheel and from the last commit, and runs the main job.
 test-install: build
@@ -22,6 +22,7 @@ lint: build
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
+	$(BIN)/lint-imports --no-cache --no-logo
 	$(BIN)/mypy
 
 format: build

@@ -9,12 +9,9 @@ import sys
 import termios
 from contextlib import suppress
 
+from stagewire.text import printable
+
 _SHOW_CURSOR = "\x1b[?25h"
-
-
-def printable(text: str) -> str:
-    """`text` with its control characters spelled out, so that a terminal shows and obeys none."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 def say(headline: str, *details: str) -> None:

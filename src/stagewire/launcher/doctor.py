@@ -9,10 +9,10 @@ from concurrent.futures import ThreadPoolExecutor
 from itertools import chain
 
 from stagewire.elastic.attempt import describe_status
-from stagewire.elastic.terminal import printable
 from stagewire.launcher import flags, values
 from stagewire.launcher.flags import Flag
 from stagewire.launcher.probes import PROBES, Finding
+from stagewire.text import printable
 
 FLAGS = (Flag("json", values.switch, help="print JSON"),)
 USAGE = """\

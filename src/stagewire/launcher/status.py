@@ -8,10 +8,11 @@ from typing import Any
 from stagewire.elastic import summary
 from stagewire.elastic.inspection import ask_agents
 from stagewire.elastic.rendezvous import Failure, parse_settings, read_status
-from stagewire.elastic.terminal import printable, say
+from stagewire.elastic.terminal import say
 from stagewire.launcher import flags, values
 from stagewire.launcher.flags import Flag
 from stagewire.launcher.run_flags import MEETING_FLAGS
+from stagewire.text import printable
 
 FLAGS = (*MEETING_FLAGS, Flag("json", values.switch, help="print a JSON list of jobs"))
 USAGE = """\

@@ -6,8 +6,8 @@ from math import floor, log10
 from typing import TYPE_CHECKING, Any
 from xml.etree import ElementTree
 
-from stagewire.elastic.terminal import printable
 from stagewire.pipeline.schedule import B, F, I, W
+from stagewire.text import printable
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
