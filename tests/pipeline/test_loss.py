@@ -215,7 +215,7 @@ def test_evaluate_gives_the_output_for_what_was_passed_and_the_loss_over_all(own
 @pytest.mark.parametrize(
     ("layer", "message"),
     [
-        (lambda x: x.T.unsqueeze(2), "batch on dimension 0"),
+        (lambda x: x @ x.T, "batch on dimension 0"),
         (lambda x: x[:, : len(x)], "pad the output"),
         (lambda x: (x, len(x)), "other than their tensors"),
     ],

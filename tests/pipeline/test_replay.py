@@ -431,7 +431,7 @@ def test_only_what_is_used_is_sent_and_it_is_asked_for_once(monkeypatch):
             x = block(x, cache)
         return x
 
-    step(Model(code, use_cache), steps=3, microbatches=2, split=[2])
+    step(Model(code, use_cache), steps=3, microbatches=2, split=[2], normalizer="samples")
     assert set(fetched) == {1}
     assert kept[-1] == kept[0] - 1 >= 3
 
@@ -522,7 +522,7 @@ def test_state_that_forward_carries_to_the_next_step_reaches_every_stage():
     steps = [regression() for _ in range(3)]
     assert_matches_unsplit(Remembering(), steps, F.mse_loss, stages=3, microbatches=1)
     with pytest.raises(PipelineError, match="reads and changes memory each time"):
-        step(Remembering(), microbatches=2)
+        step(Remembering(), microbatches=2, normalizer="samples")
 
 
 def test_state_that_forward_only_writes_or_builds_once_is_allowed():

@@ -9,12 +9,14 @@ from stagewire.pipeline.microbatch import NoChunk
 from stagewire.pipeline.partition import WithDevice, partition_model
 from stagewire.pipeline.pipe import Pipe
 from stagewire.pipeline.pipeline import Pipeline
+from stagewire.pipeline.ready import Microbatch
 from stagewire.pipeline.report import Report
 from stagewire.pipeline.storage import load_checkpoint
 
 __all__ = [
     "BalanceError",
     "CheckpointError",
+    "Microbatch",
     "NoChunk",
     "Pipe",
     "Pipeline",

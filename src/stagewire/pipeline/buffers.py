@@ -1,17 +1,17 @@
-"""Keeps the copies of a persistent buffer equal: those of replicas, and those of chunks.
+"""Keeps the replicas' copies of a persistent buffer equal, and tells when a buffer has changed.
 
 A layer may replace its buffer instead of writing to it, so each is looked up in its module anew.
 Other buffers are caches, which each copy may fill as it likes.
 """
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 
-from stagewire.pipeline.errors import PipelineError
+from stagewire.checkpoints.torch_values import is_plain
 from stagewire.pipeline.group import Group
+from stagewire.pipeline.snapshot import version
 from stagewire.pipeline.weight import Weight
 
 # Batch norm's kernel, for one, writes without counting a version, so small buffers are compared.
@@ -24,29 +24,16 @@ class Buffers:
     def __init__(self, model: nn.Module, buffers: Sequence[Weight], group: Group) -> None:
         self._group = group
         held = [weight for weight in buffers if weight.persistent and group.stage in weight.stages]
-        self._tied = [_Buffer(model, weight) for weight in held if len(weight.chunks) > 1]
         self._replicated = [
-            _Buffer(model, weight)
+            Buffer(model, weight)
             for weight in held
             if len(weight.chunks) == 1 and group.replicas > 1
         ]
 
-    @contextmanager
-    def kept_equal(self) -> Iterator[None]:
-        """Wrap one step. Joint among replicas, which then all have the first one's values."""
-        marks = [buffer.mark() for buffer in self._tied]
-        yield
-        for buffer, mark in zip(self._tied, marks, strict=True):
-            if buffer.changed_since(*mark):
-                weight = buffer.weight
-                raise PipelineError(
-                    f"the buffer {weight.name} changed, but chunks {weight.chunks} all use it: "
-                    "choose a split that keeps its users together"
-                )
-        if self._replicated:
-            self._follow_first_replica()
-
-    def _follow_first_replica(self) -> None:
+    def follow_first_replica(self) -> None:
+        """Call after each step. Joint among replicas, which all get the first one's values."""
+        if not self._replicated:
+            return
         group = self._group
         copies = group.copies_of(group.stage)
         if group.replica == 0:
@@ -60,7 +47,7 @@ class Buffers:
                 buffer.set(value)
 
 
-class _Buffer:
+class Buffer:
     def __init__(self, model: nn.Module, weight: Weight) -> None:
         self.weight = weight
         paths = [name.rpartition(".") for name in weight.names]
@@ -73,14 +60,14 @@ class _Buffer:
 
     def mark(self) -> tuple[list[Tensor | None], list[Tensor | int | None]]:
         tensors = self.now()
-        return tensors, [None if tensor is None else _evidence(tensor) for tensor in tensors]
+        return tensors, [None if tensor is None else evidence(tensor) for tensor in tensors]
 
-    def changed_since(self, old: list[Tensor | None], evidence: list[Tensor | int | None]) -> bool:
-        for tensor, was, mark in zip(self.now(), old, evidence, strict=True):
+    def changed_since(self, old: list[Tensor | None], marks: list[Tensor | int | None]) -> bool:
+        for tensor, was, mark in zip(self.now(), old, marks, strict=True):
             if isinstance(mark, Tensor):
-                if tensor is None or not _same(tensor, mark):
+                if tensor is None or not same(tensor, mark):
                     return True
-            elif tensor is not was or (tensor is not None and tensor._version != mark):
+            elif tensor is not was or (tensor is not None and version(tensor) != mark):
                 return True
         return False
 
@@ -92,21 +79,22 @@ class _Buffer:
             for buffers, name in self._homes:
                 buffers[name] = copy
         # An expanded buffer cannot be written to, and is nearly always equal already.
-        elif not _same(tensor, value):
+        elif not same(tensor, value):
             tensor.detach().copy_(value)
 
 
-def _evidence(tensor: Tensor) -> Tensor | int:
-    if tensor.layout is torch.strided and tensor.nbytes <= _LARGEST_COMPARED:
+def evidence(tensor: Tensor) -> Tensor | int:
+    """What will show whether it has been written to: a copy, or its version."""
+    if is_plain(tensor) and tensor.nbytes <= _LARGEST_COMPARED:
         return tensor.detach().clone()
-    return tensor._version
+    return version(tensor)
 
 
 def _alike(one: Tensor, other: Tensor) -> bool:
     return (one.shape, one.dtype, one.layout) == (other.shape, other.dtype, other.layout)
 
 
-def _same(one: Tensor, other: Tensor) -> bool:
+def same(one: Tensor, other: Tensor) -> bool:
     if not _alike(one, other) or one.layout is not torch.strided:
         return False
     return torch.equal(one, other) or torch.allclose(one, other, 0, 0, equal_nan=True)

@@ -8,7 +8,7 @@ import copy
 import json
 import logging
 import tempfile
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
@@ -44,7 +44,9 @@ def exports(model: nn.Module, draft: Draft, item: Item) -> dict[str, bytes]:
         if _is_whole(model):
             return _model_files(model, draft, item)
         return _adapter_files(model, draft, item) if _is_lora(model) else {}
-    except (TypeError, ValueError) as error:
+    except CheckpointError:
+        raise
+    except Exception as error:
         # A configuration that its own library cannot write is no reason to lose the training.
         logger.warning("from_pretrained will not open %s: %s", draft.directory, error)
         return {}
@@ -56,7 +58,10 @@ def _is_whole(model: nn.Module) -> bool:
 
 
 def _is_lora(model: Any) -> bool:
-    return adapters.base_of(model) is not None and model.active_peft_config.peft_type == "LORA"
+    # PEFT has no single active configuration while several adapters are.
+    with suppress(Exception):
+        return adapters.base_of(model) is not None and model.active_peft_config.peft_type == "LORA"
+    return False
 
 
 def _model_files(model: Any, draft: Draft, item: Item) -> dict[str, bytes]:

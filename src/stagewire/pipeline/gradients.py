@@ -5,7 +5,7 @@ over the replicas first, and the parts then in the order of their chunks: neithe
 the placement changes a bit of the result, and all copies of a weight stay equal.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 from contextlib import contextmanager, nullcontext
 
 import torch
@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from stagewire.pipeline.backward import WeightPass
 from stagewire.pipeline.buffers import Buffers
+from stagewire.pipeline.copies import Copies
 from stagewire.pipeline.group import Group
 from stagewire.pipeline.parts import Parts, unshare
 from stagewire.pipeline.replicas import Replicas
@@ -30,7 +31,11 @@ class Gradients:
         buffers: Sequence[Weight],
         group: Group,
         placement: Sequence[int],
+        loose: Set[str] = frozenset(),
+        read: Set[str] = frozenset(),
     ) -> None:
+        """`loose` and `read` are as for `Copies`."""
+        self.copies = Copies(model, parameters, buffers, group, loose, read)
         self._group = group
         held = [
             Parts(weight, tuple(c for c in weight.chunks if placement[c] == group.stage))
@@ -68,9 +73,10 @@ class Gradients:
                 for chunk in parts.chunks if tensor.grad is None else parts.chunks[1:]:
                     self._bare.setdefault(chunk, []).append(tensor)
         replicas = self._replicas
-        with self._buffers.kept_equal(), replicas.summing() if replicas else nullcontext():
+        with self.copies.guarded(), replicas.summing() if replicas else nullcontext():
             yield
             self._unshare_new_gradients()
+        self._buffers.follow_first_replica()
         if self._tied:
             sum_tied(self._tied, self._group)
 

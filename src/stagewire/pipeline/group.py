@@ -7,7 +7,7 @@ different calls would wait for each other. Every joint operation therefore runs 
 import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NoReturn
 
 from stagewire.errors import ClosedError, PeerError
 from stagewire.pipeline.errors import PipelineError, Refusal
@@ -31,6 +31,7 @@ class Group:
         self.stages = self.size // replicas
         self.replica, self.stage = divmod(self.rank, self.stages)
         self._closed_because: str | None = None
+        self._agreed: Exception | None = None
 
     def rank_of(self, stage: int) -> int:
         """The rank that runs `stage` in this replica."""
@@ -52,20 +53,31 @@ class Group:
         except PeerError as error:
             self.close(str(error))  # Ranks that wait on this one should see the first cause.
             raise
-        except BaseException:
-            self.close(f"stage {self.rank} failed in {name}:\n{traceback.format_exc()}")
+        except BaseException as error:
+            if error is not self._agreed:
+                self.close(f"stage {self.rank} failed in {name}:\n{traceback.format_exc()}")
+            self._agreed = None
             raise
 
-    def agree(self, call: str, batch: int = 0, seed: int = 0, *, per_replica: bool = False) -> int:
+    def agree(
+        self,
+        call: str,
+        batch: int = 0,
+        seed: int = 0,
+        *,
+        per_replica: bool = False,
+        is_empty: bool = False,
+    ) -> int:
         """Check that the previous rank is making the same call, on a batch of the same fingerprint.
 
         Comparing neighbours compares everyone, and costs no round trip: the first rank never
         waits, and the others would be waiting for its activations anyway. Returns rank 0's `seed`.
-        With `per_replica`, each replica may have a batch of its own.
+        With `per_replica`, each replica may have a batch of its own. If all of those `is_empty`,
+        every rank raises and the group stays open.
         """
-        their_call, their_batch = call, batch
+        their_call, their_batch, none_so_far = call, batch, True
         if self.rank > 0:
-            their_call, their_batch, seed = self.streams.recv(self.rank - 1, Tag.CALLS)
+            their_call, their_batch, seed, none_so_far = self.streams.recv(self.rank - 1, Tag.CALLS)
         if their_call != call:
             raise PipelineError(
                 f"rank {self.rank - 1} called {their_call} while rank {self.rank} called {call}: "
@@ -82,9 +94,27 @@ class Group:
                 f"ranks {self.rank - 1} and {self.rank} passed different batches to {call}. "
                 + remedy
             )
+        none = none_so_far and is_empty
         if self.rank + 1 < self.size:
-            self.streams.send(self.rank + 1, (call, batch, seed), Tag.CALLS)
+            self.streams.send(self.rank + 1, (call, batch, seed, none), Tag.CALLS)
+            # Only ranks that know of no sample yet wait to hear from the later ones.
+            none = none and self.streams.recv(self.rank + 1, Tag.CALLS)
+        if none_so_far and self.rank > 0:
+            self.streams.send(self.rank - 1, none, Tag.CALLS)
+        if none:
+            self._agreed = ValueError("the batch is empty on every replica")
+            raise self._agreed
         return seed
+
+    def decline(self, call: str, error: Exception) -> NoReturn:
+        """Raise `error`, found in a call's arguments. If all ranks did, the group stays open."""
+        try:
+            self.agree(f"{call} with bad arguments")
+        except PipelineError:
+            raise error from error.__cause__
+        self.gather(None)
+        self._agreed = error
+        raise error
 
     def broadcast(self, value: Any, source: int, among: Sequence[int] | None = None) -> Any:
         """The value that `source` passed."""

@@ -19,6 +19,7 @@ from stagewire.checkpoints.errors import some
 from stagewire.checkpoints.tensor_file import in_parallel
 from stagewire.checkpoints.torch_values import bytes_of, is_plain, overwrite
 from stagewire.pipeline.group import Group
+from stagewire.pipeline.nested import flatten
 from stagewire.pipeline.refusing import on_all, open_on_all
 from stagewire.pipeline.sources.files import Recipe, SavedWeights, open_weights
 from stagewire.pipeline.sources.fitting import Fit, fit
@@ -58,9 +59,30 @@ def give_values(
     made = [w for w in copied if w.name in blank or id(w.tensor) in loaded]
     _make_equal({weight.name: (weight, weight.stages[0]) for weight in made}, group)
 
+    _make_equal({weight.name: (weight, 0) for weight in _attributes(model, weights, group)}, group)
+
     for tensor in (weight.tensor for weight in held):
         if (moved := tensor.detach().to(device)).device != tensor.device:
             _replace(tensor, moved)
+
+
+def _attributes(model: nn.Module, weights: Sequence[Weight], group: Group) -> list[Weight]:
+    """The plain tensors that the modules have on every rank, such as random Fourier features."""
+    found: dict[str, Tensor] = {}
+    seen = {id(weight.tensor) for weight in weights}
+    for path, module in model.named_modules():
+        for key, value in vars(module).items():
+            items = [*value.values()] if isinstance(value, dict) else value
+            for place, item in enumerate(flatten([items])):
+                if type(item) is Tensor and item.is_leaf and id(item) not in seen:
+                    seen.add(id(item))
+                    found[f"{path}.{key}[{place}]"] = item
+    forms = group.gather({name: (t.shape, t.dtype, is_plain(t)) for name, t in found.items()})
+    return [
+        Weight((name,), found[name], (), tuple(range(group.stages)))
+        for name, (shape, dtype, has_value) in forms[0].items()
+        if has_value and all(theirs.get(name, ())[:2] == (shape, dtype) for theirs in forms)
+    ]
 
 
 def _load(

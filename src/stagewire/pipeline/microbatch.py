@@ -57,10 +57,10 @@ class Batch:
         may_be_empty: bool = False,
     ) -> None:
         self.share = share
-        self._passed = Call(args, keywords)
+        self.passed = Call(args, keywords)
         inputs = args[0] if len(args) == 1 and not keywords else None
-        self._inputs = _Rows(inputs if isinstance(inputs, Tensor) else (args, keywords or None))
-        self._target = _Rows(target, refuse=(np.ndarray, NoChunk))
+        self._inputs = Rows(inputs if isinstance(inputs, Tensor) else (args, keywords or None))
+        self._target = Rows(target, refuse=(np.ndarray, NoChunk))
         lengths, target_lengths = self._inputs.lengths(), self._target.lengths()
         if not lengths or (target is not None and not target_lengths):
             raise TypeError(
@@ -70,7 +70,8 @@ class Batch:
             raise ValueError(
                 "dimension 0 of every tensor must be the batch size, but it is "
                 f"{lengths} in the input and {target_lengths} in the target. Wrap in NoChunk an "
-                "input that every sample shares."
+                "input that every sample shares, or cut the batch yourself and pass a list of "
+                "Microbatch."
             )
         if lengths[0] == 0 and not may_be_empty:
             raise ValueError("the batch is empty")
@@ -78,9 +79,9 @@ class Batch:
         """How many were passed, of which only a share may be this replica's."""
         self.has_target = target is not None
         replica, replicas = share
-        shares = _even_parts(self.samples, replicas)
+        shares = even_parts(self.samples, replicas)
         self._start, own = sum(shares[:replica]), shares[replica]
-        self.sizes = _even_parts(own, min(microbatches, own)) if own else []
+        self.sizes = even_parts(own, min(microbatches, own)) if own else []
         """Samples in each micro-batch. None is empty, and none is larger than the first."""
 
     def calls(self) -> Iterator[Call]:
@@ -109,20 +110,14 @@ class Batch:
 
     def form(self) -> Hashable:
         """What may choose a path through the model: names, flags and types, but no sizes."""
-        args, keywords = self._passed
+        args, keywords = self.passed
         named = [*enumerate(args), *(keywords or {}).items()]
         flags = [(k, v if isinstance(v, bool | str) else type(v)) for k, v in named]
         return frozenset(flags), tuple([(t.dtype, t.ndim) for t in self._inputs.tensors])
 
     def fingerprint(self) -> int:
         """A checksum of the structure, the shapes and an even spread of each tensor's elements."""
-        checksum = 0
-        for rows in (self._inputs, self._target):
-            checksum = zlib.crc32(rows.skeleton or b"", checksum)
-            for tensor in rows.tensors:
-                checksum = zlib.crc32(f"{tensor.dtype}{tensor.shape}".encode(), checksum)
-                checksum = zlib.crc32(_spread(tensor).view(torch.uint8).numpy().data, checksum)
-        return checksum
+        return self._target.fingerprint(self._inputs.fingerprint(0))
 
     def _call(self, tensors: list[Tensor]) -> Call:
         if self._inputs.skeleton is None:
@@ -130,7 +125,7 @@ class Batch:
         return Call(*put_together(self._inputs.skeleton, tensors))
 
 
-class _Rows:
+class Rows:
     """A value taken apart, so that copies of it can be built around some of its samples."""
 
     def __init__(self, value: Any, refuse: tuple[type, ...] = (np.ndarray,)) -> None:
@@ -141,6 +136,14 @@ class _Rows:
 
     def lengths(self) -> list[int]:
         return [tensor.shape[0] for tensor in compress(self.tensors, self._has_rows)]
+
+    def fingerprint(self, checksum: int) -> int:
+        checksum = zlib.crc32(self.skeleton or b"", checksum)
+        for tensor in self.tensors:
+            shape = len(tensor) if tensor.is_nested else tensor.shape  # Its ragged size has an id.
+            checksum = zlib.crc32(f"{tensor.dtype}{shape}".encode(), checksum)
+            checksum = zlib.crc32(_spread(tensor).view(torch.uint8).numpy().data, checksum)
+        return checksum
 
     def cut(self, start: int, sizes: list[int]) -> Iterator[tuple[Tensor, ...]]:
         samples = sum(sizes)
@@ -157,7 +160,7 @@ class _Rows:
         return tensor[list(rows)] if self._has_rows[place] else tensor.clone()
 
 
-def _even_parts(total: int, count: int) -> list[int]:
+def even_parts(total: int, count: int) -> list[int]:
     size, larger = divmod(total, count)
     return [size + 1] * larger + [size] * (count - larger)
 
@@ -215,21 +218,23 @@ def _separate(pieces: Sequence[Tensor]) -> list[Tensor]:
     return [piece.clone() for piece in pieces]
 
 
-def concatenate(column: Sequence[Tensor]) -> Tensor:
+def concatenate(column: Sequence[Tensor], dim: int = 0) -> Tensor:
     if not column[0].ndim:
         raise PipelineError(
             "the model returned a 0-d tensor, which has no batch dimension to join micro-batches "
             "along: reduce the output afterwards"
         )
-    if len(shapes := {tuple(tensor.shape[1:]) for tensor in column}) > 1:
+    if len(shapes := {(*t.shape[:dim], *t.shape[dim + 1 :]) for t in column}) > 1:
         raise PipelineError(
             f"the model's output has per-sample shapes {sorted(shapes)} within one batch, so "
             "its micro-batches cannot be joined: pad the output to one shape"
         )
-    return torch.cat(tuple(column))
+    return torch.cat(tuple(column), dim)
 
 
 def _spread(tensor: Tensor) -> Tensor:
+    if tensor.is_nested or tensor.layout is not torch.strided:  # Such as a graph's edges.
+        tensor = (tensor if tensor.is_nested else tensor.to_sparse().coalesce()).values()
     elements = tensor.detach().reshape(-1)
     stride = max(1, len(elements) // _FINGERPRINT_ELEMENTS)
     # A stride that divides the row length would read the same few columns, perhaps all padding.

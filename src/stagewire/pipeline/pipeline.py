@@ -3,7 +3,6 @@
 import os
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack
 from functools import partial
 from typing import Any, Self, cast
 
@@ -12,17 +11,16 @@ from torch import Tensor, nn
 
 from stagewire.pipeline.checkpoint import check_mode, count_checkpointed
 from stagewire.pipeline.costs import merge
-from stagewire.pipeline.devices import choose_device, moved
+from stagewire.pipeline.devices import choose_device
 from stagewire.pipeline.errors import Refusal
-from stagewire.pipeline.executor import Calls
 from stagewire.pipeline.group import Group
 from stagewire.pipeline.layout import Wishes
-from stagewire.pipeline.loss import Collector, Loss, LossFunction, Normalizer
-from stagewire.pipeline.microbatch import Batch, Call
-from stagewire.pipeline.nested import take_apart_locally
+from stagewire.pipeline.loss import Loss, LossFunction, Normalizer
 from stagewire.pipeline.planner import Planner
-from stagewire.pipeline.randomness import derive
+from stagewire.pipeline.ready import Microbatch
+from stagewire.pipeline.rehearsal import traits_of
 from stagewire.pipeline.report import Report, make_report
+from stagewire.pipeline.runner import Runner
 from stagewire.pipeline.scaling import GradScaler
 from stagewire.pipeline.schedule import parse_schedule
 from stagewire.pipeline.stage import Stage, check_same_everywhere
@@ -37,8 +35,8 @@ class Pipeline:
     """One pipeline over the job's ranks, each of which runs one stage of `model`.
 
     The constructor and the methods that say so are joint: every rank calls them in the same order
-    with the same arguments. If one raises on any rank, the pipeline closes and the other ranks
-    raise a `PeerError` that carries the traceback.
+    with the same arguments. If all turn the arguments down, the pipeline stays open. After any
+    other error it closes, and the other ranks raise a `PeerError` that carries the traceback.
 
     Args:
         model: Any module that runs layers one after another, built on every rank. Training starts
@@ -106,7 +104,8 @@ class Pipeline:
         self._group = group = Group(streams, replicas)
         with group.operation("Pipeline()"):
             gather = partial(group.gather, among=group.copies_of(group.stage))
-            self._loss = Loss(loss_fn, normalizer, gather if replicas > 1 else None)
+            traits = traits_of(model)
+            self._loss = Loss(loss_fn, normalizer, gather if replicas > 1 else None, traits)
             wishes = Wishes(split, sample, schedule, microbatches, memory, device)
             self._stage = stage = Stage(model, group, wishes, weights, watch_loss=loss_fn is None)
             self._layout = layout = stage.layout
@@ -117,7 +116,8 @@ class Pipeline:
             )
         weakref.finalize(self, stage.close, "")
         self._microbatches, self._memory, self._checkpoint = microbatches, memory, checkpoint
-        self._per_replica = batches == "replica"
+        per_replica = batches == "replica"
+        self._runner = Runner(stage, group, self._loss, microbatches, per_replica=per_replica)
         self._device = device
         self._scaler: GradScaler | None = None
         self._stopwatch: Stopwatch | None = None
@@ -163,19 +163,21 @@ class Pipeline:
     def step(self, /, *args: Any, target: Any = None, **kwargs: Any) -> Tensor:
         """Run `model(*args, **kwargs)` forward and backward, adding to each `grad`. Joint.
 
-        Returns the whole batch's loss, detached, on every rank.
+        Returns the whole batch's loss, detached, on every rank. A list of `Microbatch` may stand in
+        place of all arguments.
         """
         group, stage, executor = self._group, self._stage, self._stage.executor
-        with group.operation("step"):
-            batch, seed = self._begin("step", args, kwargs, target, 0)
+        given = Microbatch(*args, target=target, **kwargs)
+        taking = self._runner.taking("step", given, self._steps, 0)
+        with group.operation("step"), taking as (batch, calls, seed):
             count = len(batch.sizes)
             program = self._planner.schedule(count)[group.stage]
             recomputed = count_checkpointed(self._checkpoint, count)
             scale = None if self._scaler is None else self._scaler.scale
             with stage.running(), stage.gradients.collecting():
                 loss = self._loss.training(batch, scale) if executor.has_last else None
-                stopwatch = executor.train(program, Calls(batch.calls), seed, loss, recomputed)
-                value = self._finish(loss)
+                stopwatch = executor.train(program, calls, seed, loss, recomputed)
+                value = self._runner.share(None if loss is None else loss.finish())
             self._steps, self._evaluations, self._stopwatch = self._steps + 1, 0, stopwatch
             if self._planner.end_step():
                 self._planner.observe(group.gather(stopwatch.timeline())[: group.stages])
@@ -186,11 +188,17 @@ class Pipeline:
 
         Joint. Returns the model's output on every rank or, given a `target`, the loss.
         """
-        with self._group.operation("evaluate"), torch.no_grad():
+        given = Microbatch(*args, target=target, **kwargs)
+        with (
+            self._group.operation("evaluate"),
+            # Writes in place are found by their versions, which inference mode does not count.
+            torch.inference_mode(False),
+            torch.no_grad(),
+            self._runner.taking("evaluate", given, self._steps, self._evaluations + 1) as work,
+        ):
             self._evaluations += 1
-            batch, seed = self._begin("evaluate", args, kwargs, target, self._evaluations)
-            collector = self._loss.evaluating(batch) if self._stage.executor.has_last else None
-            return self._forward(Calls(batch.calls), len(batch.sizes), seed, collector)
+            collector = self._loss.evaluating(work.batch) if self._stage.executor.has_last else None
+            return self._runner.forward(work.calls, len(work.batch.sizes), work.seed, collector)
 
     def clip_grad_norm_(
         self, max_norm: float, norm_type: float = 2.0, error_if_nonfinite: bool = False
@@ -200,9 +208,12 @@ class Pipeline:
         Returns that norm before scaling, on every rank.
         """
         with self._group.operation("clip_grad_norm_"):
-            max_norm, norm_type = float(max_norm), float(norm_type)
-            if not norm_type > 0:
-                raise ValueError(f"norm_type must be positive, not {norm_type}")
+            try:
+                max_norm, norm_type = float(max_norm), float(norm_type)
+                if not norm_type > 0:
+                    raise ValueError(f"norm_type must be positive, not {norm_type}")
+            except (TypeError, ValueError) as error:
+                self._group.decline("clip_grad_norm_", error)
             self._group.agree(f"clip_grad_norm_({max_norm}, {norm_type})")
             norm = self._stage.gradients.norm(norm_type)
             if error_if_nonfinite and not norm.isfinite():
@@ -273,49 +284,6 @@ class Pipeline:
     def close(self) -> None:
         """Leave the pipeline now. Exiting or dropping the last reference does the same."""
         self._stage.close(f"stage {self.rank} called close()")
-
-    def _begin(
-        self, call: str, args: tuple[Any, ...], kwargs: dict[str, Any], target: Any, number: int
-    ) -> tuple[Batch, int]:
-        """The batch, and the seed of this call's random numbers."""
-        group, per_replica = self._group, self._per_replica
-        share = (0, 1) if per_replica else (group.replica, group.replicas)
-        batch = Batch(args, kwargs, target, self._microbatches, share, may_be_empty=per_replica)
-        fingerprint = batch.fingerprint() if group.size > 1 else 0
-        seed = group.agree(call, fingerprint, torch.initial_seed(), per_replica=per_replica)
-        seed = derive(seed, self._steps, number, group.replica)
-        if self._device.type == "cuda" and self._stage.executor.needs_batch:
-            # Only now, since the fingerprint of a batch on the GPU would wait for the GPU.
-            args, kwargs, target = moved((args, kwargs, target), self._device)
-            batch = Batch(args, kwargs, target, self._microbatches, share, may_be_empty=per_replica)
-        if probes := self._loss.probe(batch):
-            self._check_loss(batch, probes, seed)
-        return batch, seed
-
-    def _check_loss(self, batch: Batch, probes: list[Call], seed: int) -> None:
-        with ExitStack() as undo, torch.no_grad():
-            for module in self._layout.model.modules():
-                undo.callback(setattr, module, "training", module.training)
-                module.training = False
-            collector = self._loss.checking(batch) if self._stage.executor.has_last else None
-            calls = Calls(lambda: map(_copy, probes))
-            self._forward(calls, len(probes), seed, collector)
-
-    def _forward(self, calls: Calls, count: int, seed: int, collector: Collector | None) -> Any:
-        with self._stage.running():
-            self._stage.executor.evaluate(calls, count, seed, collector)
-            return self._finish(collector)
-
-    def _finish(self, collector: Collector | None) -> Any:
-        group = self._group
-        result = None if collector is None else collector.finish()
-        among = [*map(group.rank_of, range(group.stages))]
-        return group.broadcast(result, self._stage.executor.last_rank, among)
-
-
-def _copy(call: Call) -> Call:
-    rebuild, tensors = take_apart_locally(call)
-    return Call(*rebuild([tensor.clone() for tensor in tensors]))
 
 
 def _check_count(name: str, value: int) -> None:

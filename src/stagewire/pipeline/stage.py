@@ -11,6 +11,8 @@ from typing import Any, cast
 
 import torch
 from torch import nn
+from torch.nn.utils.parametrizations import _SpectralNorm
+from torch.nn.utils.spectral_norm import SpectralNorm
 
 from stagewire.pipeline.chunk import Chunk, SequenceChunk
 from stagewire.pipeline.devices import making_current
@@ -56,7 +58,7 @@ class Stage:
             layout = lay_out(model, wishes, group)
         check_same_everywhere(group, layout.describe())
         if group.rank == 0 and wishes.microbatches * group.replicas > 1:
-            _warn_of_batch_norm(model)
+            _warn_of_state(model)
         give_values(model, layout.parameters, layout.buffers, group, weights, device)
 
         def kept(weight: Weight) -> Weight:
@@ -75,8 +77,9 @@ class Stage:
 
         self._relay = None if layout.is_sequence else Relay(layout, group, device)
         own = [number for number, stage in enumerate(layout.placement) if stage == group.stage]
+        read = {use.name for use in layout.uses if use.layer is None}
         self.gradients = Gradients(
-            model, layout.parameters, layout.buffers, group, layout.placement
+            model, layout.parameters, layout.buffers, group, layout.placement, layout.loose, read
         )
         self.executor = Executor(
             {number: self._make_chunk(layout, number) for number in own},
@@ -138,12 +141,21 @@ def _uncompiled(model: nn.Module) -> tuple[nn.Module, Callable[[Any], Any] | Non
     return model, None
 
 
-def _warn_of_batch_norm(model: nn.Module) -> None:
+def _warn_of_state(model: nn.Module) -> None:
+    """Name the first layer of each kind that is known to notice the cutting of the batch."""
+    found: dict[str, str] = {}
     for name, module in model.named_modules():
-        if isinstance(module, nn.modules.batchnorm._BatchNorm) and module.training:
-            logger.warning(
-                "layer %s is a batch norm: in training it takes its statistics from each "
-                "micro-batch, so results will differ from the unsplit model's.",
-                name,
-            )
-            return
+        if not module.training:
+            continue
+        if isinstance(module, nn.modules.batchnorm._BatchNorm):
+            found.setdefault("is a batch norm: in training it takes its statistics from", name)
+        parts = module, *module._forward_pre_hooks.values()
+        if any(isinstance(part, _SpectralNorm | SpectralNorm) for part in parts):
+            layer = name.partition(".parametrizations.")[0]
+            found.setdefault("has spectral norm: in training it iterates once for", layer)
+    for trait, name in found.items():
+        logger.warning(
+            "layer %s %s each micro-batch, so results will differ from the unsplit model's.",
+            name,
+            trait,
+        )

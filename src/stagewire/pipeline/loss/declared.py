@@ -16,7 +16,7 @@ from stagewire.pipeline.loss.protocol import (
     StepLoss,
     trained_nothing,
 )
-from stagewire.pipeline.microbatch import Batch
+from stagewire.pipeline.ready import AnyBatch
 
 Normalizer = Callable[..., Any] | str
 _NAMED = ("sum", "samples")
@@ -39,7 +39,7 @@ class DeclaredStep(StepLoss):
         self,
         loss_of: Callable[[Any, Any], Tensor],
         normalizer: Normalizer,
-        batch: Batch,
+        batch: AnyBatch,
         gather: Gather,
         scale: Scale | None = None,
         *,
@@ -73,7 +73,7 @@ class DeclaredStep(StepLoss):
 class DeclaredOutput(Collector):
     """The loss in `evaluate`'s output. A call without one, as for logits, needs no normalizer."""
 
-    def __init__(self, normalizer: Normalizer, batch: Batch, gather: Gather) -> None:
+    def __init__(self, normalizer: Normalizer, batch: AnyBatch, gather: Gather) -> None:
         self._normalizer = normalizer
         self._batch = batch
         self._gather = gather
@@ -94,7 +94,7 @@ class DeclaredOutput(Collector):
         return step.finish()
 
 
-def _counts(normalizer: Callable[..., Any], batch: Batch) -> list[Any]:
+def _counts(normalizer: Callable[..., Any], batch: AnyBatch) -> list[Any]:
     counts = []
     for (args, keywords), target in zip(batch.calls(), batch.targets(), strict=True):
         given = {"target": target} if batch.has_target else {}

@@ -23,7 +23,7 @@ from stagewire.pipeline.loss.tape import DIVISIONS
 _ADDITIVE = names("""
     add cat clone concat detach flatten getitem hstack iadd isub mean neg radd reshape rsub squeeze
     stack sub subtract sum unsqueeze view""")
-_PRODUCTS = names("imul mul multiply rmul")
+PRODUCTS = names("imul mul multiply rmul")
 
 
 def refusal(reason: str) -> PipelineError:
@@ -150,7 +150,7 @@ def _auxiliary(history: list[Scalar], rules: dict[Scalar, Rule | None]) -> set[S
 
 def _is_linear_in(operation: Scalar, variables: set[Scalar]) -> bool:
     varies = [operand in variables for operand in operation.operands()]
-    if operation.name in _PRODUCTS:
+    if operation.name in PRODUCTS:
         return sum(varies) <= 1
     if operation.name in DIVISIONS:
         return not any(varies[1:]) and operation.kwargs.get("rounding_mode") is None

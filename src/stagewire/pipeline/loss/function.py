@@ -33,6 +33,7 @@ from stagewire.pipeline.loss.protocol import (
 from stagewire.pipeline.loss.trace import NotSeparable, Trace
 from stagewire.pipeline.microbatch import Batch
 from stagewire.pipeline.nested import Skeleton, put_together, take_apart
+from stagewire.pipeline.ready import AnyBatch
 
 
 class _Survey(NamedTuple):
@@ -56,7 +57,7 @@ class Function:
         self._verified: set[tuple[str, ...]] = set()
         self._used: dict[Skeleton, list[int]] = {}
 
-    def join(self, batch: Batch) -> Joined:
+    def join(self, batch: AnyBatch) -> Joined:
         return Joined(self.function, batch, self.gather, self._used)
 
     def survey(self, output: Any, targets: list[Any], sizes: list[int]) -> _Survey | None:
@@ -89,12 +90,12 @@ class Function:
             return _Survey(first.calls, counts, output.shape[1:] if is_plain else None)
         except NotSeparable as reason:
             self._separable = False
-            self._warn(str(reason))
+            self.warn(str(reason))
         except (PipelineError, PeerError):
             raise
         except Exception as error:
             # It may work on whole batches only. If it is simply broken, it will raise again there.
-            self._warn(f"on a micro-batch it raised {error!r}")
+            self.warn(f"on a micro-batch it raised {error!r}")
         return None
 
     def _verify(
@@ -131,7 +132,7 @@ class Function:
             both = stand_ins.around([torch.cat(column) for column in zip(*pair, strict=True)])
             wanted = measure(one_element(self.function(both, join_targets(targets))))
             first, second = (
-                Trace(self.function, stand_ins.around(rows), target, _totals(counts)).result
+                Trace(self.function, stand_ins.around(rows), target, add_counts(counts)).result
                 for rows, target in zip(pair, targets, strict=True)
             )
             found = measure(first + second)
@@ -144,7 +145,7 @@ class Function:
                 raise NotSeparable("its values on two micro-batches do not add up to that on both")
         return True
 
-    def _warn(self, reason: str) -> None:
+    def warn(self, reason: str) -> None:
         self._notices.warn(
             "joined",
             f"loss_fn cannot be computed one micro-batch at a time, because {reason}. It will be "
@@ -214,10 +215,10 @@ class FunctionStep(StepLoss):
 
     def _plan(self, survey: _Survey | None) -> None:
         """Joint. If one replica must be joined, all are."""
-        own = survey and (survey.calls, _totals(survey.counts))
+        own = survey and (survey.calls, add_counts(survey.counts))
         plans = [plan for plan in self._function.gather(own if self._targets else ()) if plan != ()]
         if plans and None not in plans and all(plan[0] == plans[0][0] for plan in plans):
-            self._survey, self._totals = survey, _totals([plan[1] for plan in plans])
+            self._survey, self._totals = survey, add_counts([plan[1] for plan in plans])
         else:
             self.joined, self._whole = True, self._function.join(self._batch)
 
@@ -260,5 +261,5 @@ class FunctionEvaluation(Collector):
         return self._whole.loss()
 
 
-def _totals(counts: Sequence[Sequence[float]]) -> list[float]:
+def add_counts(counts: Sequence[Sequence[float]]) -> list[float]:
     return [sum(column) for column in zip(*counts, strict=True)]

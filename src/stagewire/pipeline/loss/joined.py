@@ -13,8 +13,9 @@ from torch import Tensor
 
 from stagewire.pipeline.errors import PipelineError
 from stagewire.pipeline.loss.protocol import Gather, LossFunction, Scale, Seeds, one_element
-from stagewire.pipeline.microbatch import Batch, concatenate
+from stagewire.pipeline.microbatch import concatenate
 from stagewire.pipeline.nested import Skeleton, put_together, take_apart
+from stagewire.pipeline.ready import AnyBatch, ReadyBatch
 
 
 class _Needed(BaseException):
@@ -47,7 +48,11 @@ class Joined:
     """One call's outputs. `used` lists the places of the tensors that earlier calls needed."""
 
     def __init__(
-        self, function: LossFunction, batch: Batch, gather: Gather, used: dict[Skeleton, list[int]]
+        self,
+        function: LossFunction,
+        batch: AnyBatch,
+        gather: Gather,
+        used: dict[Skeleton, list[int]],
     ) -> None:
         self._function = function
         self._batch = batch
@@ -104,7 +109,10 @@ class Joined:
     def _column(self, place: int) -> list[Tensor]:
         leaves = []
         for microbatch, tensors in self._tensors.items():
-            tensor = check_rows(tensors[place], self._batch.sizes[microbatch])
+            if isinstance(self._batch, ReadyBatch):
+                tensor = _check_table(tensors[place])
+            else:
+                tensor = check_rows(tensors[place], self._batch.sizes[microbatch])
             leaves.append(tensor.detach().requires_grad_(tensor.requires_grad))
             self._cuts[microbatch].append((tensor, leaves[-1]))
         own = [leaf.detach() for leaf in leaves]
@@ -124,6 +132,18 @@ def check_rows(tensor: Tensor, size: int) -> Tensor:
             f"loss_fn uses an output of shape {list(tensor.shape)} from a micro-batch of {size} "
             "samples. It needs the batch on dimension 0: reshape or reduce outputs in loss_fn, "
             "leave loss_fn out to train on the model's own loss, or declare normalizer=."
+        )
+    return tensor
+
+
+def _check_table(tensor: Tensor) -> Tensor:
+    """With more dimensions, the first might be time, and joining along it wrong."""
+    if tensor.ndim not in (1, 2):
+        raise PipelineError(
+            f"loss_fn must be called on the whole batch, and uses an output of shape "
+            f"{list(tensor.shape)}. From ready-made micro-batches, only vectors and tables with a "
+            "row for each sample are joined: flatten the output in the model, write loss_fn as a "
+            "mean or a sum over elements, or declare normalizer=."
         )
     return tensor
 

@@ -14,8 +14,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from stagewire.pipeline.loss.assumed import assume_rules
 from stagewire.pipeline.loss.formula import Formula, Term, is_blank, refusal
-from stagewire.pipeline.loss.output import require_loss
+from stagewire.pipeline.loss.output import find_loss, require_loss
 from stagewire.pipeline.loss.probe import Findings, Rule
 from stagewire.pipeline.loss.protocol import (
     Gather,
@@ -26,7 +27,8 @@ from stagewire.pipeline.loss.protocol import (
     trained_nothing,
 )
 from stagewire.pipeline.loss.tape import Tape
-from stagewire.pipeline.microbatch import Batch, Call
+from stagewire.pipeline.microbatch import Call
+from stagewire.pipeline.ready import AnyBatch, ReadyBatch
 
 _ADDED = (Rule.SUM, Rule.SIZE, Rule.RECIPROCAL)
 
@@ -44,7 +46,7 @@ class OwnLoss(StepLoss):
 
     def __init__(
         self,
-        batch: Batch,
+        batch: AnyBatch,
         findings: Findings,
         gather: Gather,
         notices: Notices,
@@ -77,19 +79,24 @@ class OwnLoss(StepLoss):
             self._totals = [] if self.joined else None
 
     def watching(self, microbatch: int, call: Call) -> AbstractContextManager[Any]:
-        if not self._findings.has_loss:
+        if not self._findings.has_loss and not self._is_first_ready(microbatch):
             return super().watching(microbatch, call)
         self._tape = Tape(call if self._training and microbatch == 0 else None)
         return self._tape
 
     def forward(self, microbatch: int, output: Any) -> None:
+        root = None
+        if self._is_first_ready(microbatch) and (found := find_loss(output)) is not None:
+            assert isinstance(self._batch, ReadyBatch)
+            root = self._tape.finish(found)
+            self._findings = Findings(has_loss=True, rules=assume_rules(root, self._batch))
         if not self._findings.has_loss:
             if self._training:
                 require_loss(output)
                 raise refusal("it has none in eval mode, where it could be checked")
             return
         loss = require_loss(output)
-        root, formula = self._tape.finish(loss), None
+        root, formula = root or self._tape.finish(loss), None
         if is_blank(root, self._findings):
             self._blanks[microbatch], self._roots[microbatch] = loss.detach().reshape(()), []
         else:
@@ -129,6 +136,10 @@ class OwnLoss(StepLoss):
         if self._training and not found:
             raise ValueError("the batch is empty on every replica")
         return found[0] if found else None
+
+    def _is_first_ready(self, microbatch: int) -> bool:
+        """Ready-made micro-batches were not probed, so the first shows what the loss is."""
+        return microbatch == 0 and isinstance(self._batch, ReadyBatch)
 
     def _begin(self, formula: Formula, loss: Tensor) -> None:
         self._formula, self._like = formula, loss.new_empty(())

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from stagewire.pipeline.loss.output import find_loss
 from stagewire.pipeline.loss.protocol import Collector
+from stagewire.pipeline.loss.rows import Axes, Joining
 from stagewire.pipeline.loss.scalars import Kind, Scalar
 from stagewire.pipeline.loss.tape import Tape
 from stagewire.pipeline.microbatch import Batch, Call
@@ -24,6 +25,7 @@ from stagewire.pipeline.microbatch import Batch, Call
 Key = tuple[str, str, str, int]
 """Names one part of the formula in every call: its line, its kind, its function, and a number."""
 
+MOST_ROWS = 5
 _EXACT = 1e-6
 _GROWING = (Kind.SUM, Kind.COUNT)
 
@@ -51,6 +53,7 @@ class Findings:
     is_noisy: bool = False
     """If so, the rules rest on what the tape saw and not on the values."""
     rules: dict[Key, Rule | None] = field(default_factory=dict)
+    axes: Axes = field(default_factory=list)
 
     def sums(self) -> set[Key]:
         """The parts that were shown to be sums or means over samples."""
@@ -60,7 +63,7 @@ class Findings:
 
 def probe_rows(batch: Batch) -> list[list[int]]:
     """A, B, both, and A again. They differ in size, and are few so as to need little memory."""
-    first = min(2, batch.sizes[0])
+    first = min(MOST_ROWS // 2, batch.sizes[0])
     count = 2 * first + 1
     rows = [i * batch.samples // count if batch.samples > count else i for i in range(count)]
     rows = [row % batch.samples for row in rows]
@@ -77,9 +80,36 @@ def keyed(history: Sequence[Scalar]) -> dict[Scalar, Key]:
     return keys
 
 
-class Probe(Collector):
-    """Takes the outputs for `probe_rows`, and fills in `findings`."""
+class FirstCall(Collector):
+    """Takes the outputs for `probe_rows`, and fills in `findings`. Returns whether rows may mix.
 
+    The model's own loss is looked into if it `is_own`, and then speaks for the other outputs.
+    """
+
+    def __init__(
+        self, batch: Batch, findings: Findings, epsilon: float, *, is_own: bool, judges: bool
+    ) -> None:
+        self._findings = findings
+        self._judges = judges
+        self._joining = Joining(probe_rows(batch), epsilon)
+        self._loss = _LossProbe(batch, findings) if is_own else None
+
+    def watching(self, microbatch: int, call: Call) -> AbstractContextManager[Any]:
+        return (self._loss or self._joining).watching(microbatch, call)
+
+    def forward(self, microbatch: int, output: Any) -> None:
+        self._joining.forward(microbatch, output)
+        if self._loss is not None:
+            self._loss.forward(microbatch, output)
+
+    def finish(self) -> bool:
+        self._findings.axes = self._joining.axes()
+        if self._loss is not None:
+            self._loss.finish()
+        return self._judges and not self._findings.has_loss and self._joining.finish()
+
+
+class _LossProbe(Collector):
     def __init__(self, batch: Batch, findings: Findings) -> None:
         self._sizes = [len(rows) for rows in probe_rows(batch)]
         self._findings = findings

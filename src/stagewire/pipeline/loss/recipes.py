@@ -5,7 +5,7 @@ out from its inputs in a few cheap calls: it shifts, pads or clamps the labels. 
 recorded on the first micro-batch, as a recipe, and repeated on the others' inputs.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from operator import getitem, mul
 from typing import Any
@@ -14,13 +14,15 @@ import torch
 from torch import Tensor
 
 from stagewire.pipeline.loss.reads import Reads
-from stagewire.pipeline.loss.reductions import names
+from stagewire.pipeline.loss.reductions import name_of, names
 from stagewire.pipeline.loss.steps import Step, leaves, replay, substitute
-from stagewire.pipeline.microbatch import Batch, Call
+from stagewire.pipeline.microbatch import Call
 from stagewire.pipeline.nested import take_apart
+from stagewire.pipeline.ready import AnyBatch, ReadyBatch
 from stagewire.pipeline.replay.operations import may_be_random
 
 _FACTORIES = names("arange empty eye full linspace ones scalar_tensor zeros")
+_TAKE_LABELS = names("count_labels eq masked_fill masked_fill_ ne where")
 
 
 class Recipes:
@@ -41,10 +43,10 @@ class Recipes:
         return known[2] if known is not None and known[1] == tensor._version else None
 
     def of_size(self, tensor: Tensor) -> Step | None:
-        """A recipe for how many elements it has, if a mask made from the inputs selected them."""
+        """A recipe for how many elements it has, if the inputs, or a mask made from them, tell."""
         if id(tensor) in self._selections:
             return self._selections[id(tensor)][1]
-        recipe = self.of(tensor) if self._reads.has_selected else None
+        recipe = self.of(tensor)
         return None if recipe is None else Step(torch.numel, (recipe,))
 
     def note_indexing(self, index: Any, result: Tensor) -> None:
@@ -81,9 +83,15 @@ class Recipes:
         self._steps.clear()
         self._selections.clear()
 
-    def predict(self, recipe: Step, batch: Batch) -> list[float] | None:
+    def predict(self, recipe: Step, batch: AnyBatch) -> list[float] | None:
         """The count for each micro-batch after the first, or None if the recipe fails on one."""
-        count = partial(self._count, recipe.history(), batch)
+        history = recipe.history()
+        if isinstance(batch, ReadyBatch):
+            return self._predict_ready(history, batch)
+
+        def count(rows: list[int]) -> float:
+            return self._count(history, partial(batch.input_on, rows=rows))
+
         full, counts = batch.sizes[0], []
         try:
             # The recipe has the first micro-batch's size built in. Counts add up, so a smaller one
@@ -96,9 +104,22 @@ class Recipes:
             return None
         return counts
 
-    def _count(self, history: list[Step], batch: Batch, rows: Sequence[int]) -> float:
+    def _predict_ready(self, history: list[Step], batch: ReadyBatch) -> list[float] | None:
+        places = [self._inputs[step][0] for step in history if step in self._inputs]
+        inputs = [partial(batch.counterpart, microbatch=i) for i in range(len(batch.sizes))]
+        try:
+            if any(map(_may_hold_size, history)):
+                # It is right only for inputs of the first one's shapes.
+                forms = {tuple([t.shape for t in batch.inputs(i)]) for i in range(len(inputs))}
+                if len(forms) > 1:
+                    return None
+            return [self._count(history, each) for each in inputs[1:]] if places else None
+        except (RuntimeError, IndexError):
+            return None
+
+    def _count(self, history: list[Step], input_at: Callable[[int], Tensor]) -> float:
         values = {
-            step: batch.input_on(self._inputs[step][0], rows).to(self._inputs[step][1])
+            step: input_at(self._inputs[step][0]).to(self._inputs[step][1])
             for step in history
             if step in self._inputs
         }
@@ -109,6 +130,12 @@ class Recipes:
         if not tensor.is_inference():
             self._steps[id(tensor)] = tensor, tensor._version, step  # Held to keep its id unique.
         return step
+
+
+def _may_hold_size(step: Step) -> bool:
+    if step.func is None or name_of(step.func) in _TAKE_LABELS:
+        return False
+    return any(type(v) is int and v > 1 for v in leaves((step.args, step.kwargs)))
 
 
 def _is_constant(name: str, args: Sequence[Any]) -> bool:

@@ -43,6 +43,7 @@ _PER_SAMPLE = _CASTS | names("""
     transpose truediv type_as unflatten unsqueeze view view_as where zeros_like""")
 # These keep samples apart as long as the dimension that they work along is not the first.
 _ALONG_A_DIMENSION = names("amax amin gather log_softmax logsumexp mean softmax sum")
+_SCALINGS = names("div idiv imul mul rdiv rmul truediv")
 
 _PLAIN_SUM = -1
 
@@ -68,6 +69,8 @@ class Trace(TorchFunctionMode):
     ) -> None:
         super().__init__()
         self.calls: list[str] = []
+        self.numbers: list[float] = []
+        """The Python numbers that it multiplies or divides by."""
         self.counts: list[float] = []
         """What each mean divides by, up to a factor that is the same for all micro-batches."""
         self.counts_vary = False
@@ -114,6 +117,8 @@ class Trace(TorchFunctionMode):
         if not args or kwargs.get("inplace") or kwargs.get("out") is not None:
             raise NotSeparable(f"of how it calls {name}")
         self.calls.append(name)
+        if name.removesuffix("_") in _SCALINGS:
+            self.numbers += [value for value in args if isinstance(value, int | float)]
 
         terms: frozenset[int] = frozenset()
         if any(origin.terms for origin in origins):
