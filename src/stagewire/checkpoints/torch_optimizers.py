@@ -22,7 +22,7 @@ KIND = "optimizer"
 Names = Mapping[int, str | None]
 """By `id`, the name of each of the model's parameters, or None for those held elsewhere."""
 
-_POSITIONAL = ("params", "param_names")
+POSITIONAL = ("params", "param_names")
 
 
 def optimizer_part(optimizer: Optimizer, names: Names, stage: int) -> Part:
@@ -36,7 +36,7 @@ def optimizer_part(optimizer: Optimizer, names: Names, stage: int) -> Part:
                 dtypes[name] = parameter.dtype
                 if own:
                     entries[f"state/{name}"] = entry_of(own, f"state/{name}")
-        options = {key: value for key, value in group.items() if key not in _POSITIONAL}
+        options = {key: value for key, value in group.items() if key not in POSITIONAL}
         groups.append({"parameters": dtypes, "options": options})
     whole = {"groups": groups, "state": state, "rest": rest}
     entries[f"groups/{stage}"] = entry_of(whole, f"groups/{stage}")

@@ -61,6 +61,13 @@ def entry_of(value: Any, name: str) -> Entry:
     return Entry(encode(value, name, partial(_encode_other, arrays)), arrays)
 
 
+def tensor_behind(array: Array) -> Tensor:
+    """For an array that `entry_of` made."""
+    assert isinstance(array.data, partial)
+    tensor: Tensor = array.data.args[0]
+    return tensor
+
+
 def _encode_other(arrays: dict[str, Array], value: Any, name: str) -> Any:
     if isinstance(value, Tensor):
         return _encode_tensor(arrays, value.detach(), name)

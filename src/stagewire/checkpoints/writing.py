@@ -12,10 +12,10 @@ import os
 import secrets
 import shutil
 from collections.abc import Iterable, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import IO, Any, NamedTuple, Self
 from urllib.parse import quote
 
 from stagewire.checkpoints.errors import CheckpointError, some, trying_to
@@ -31,7 +31,7 @@ from stagewire.checkpoints.tensor_file import Array, write_tensors
 
 logger = logging.getLogger(__name__)
 
-_LOCK = ".stagewire.lock"
+LOCK = ".stagewire.lock"
 _EXPORTS = "exports"
 
 
@@ -80,12 +80,14 @@ def join_parts(records: Iterable[Mapping[str, Item]]) -> dict[str, Item]:
 class Draft:
     """A save in the making. It holds the directory's lock, and vanishes unless it is committed."""
 
-    def __init__(self, directory: Path) -> None:
+    def __init__(self, directory: Path, *, locked: bool = False) -> None:
+        """`locked` says that the caller has the lock already."""
         self.directory = directory
         self.folder = directory / f"stagewire-{secrets.token_hex(8)}"
         with trying_to("save in", directory), ExitStack() as undo:
-            _make_directory(directory)
-            self._lock(undo)
+            make_directory(directory)
+            if not locked:
+                self._lock(undo)
             self._sweep_failed_saves()
             self.folder.mkdir()
             self._unlock = undo.pop_all()
@@ -181,25 +183,36 @@ class Draft:
                 shutil.rmtree(folder, ignore_errors=True)
 
     def _lock(self, undo: ExitStack) -> None:
-        lock = undo.enter_context((self.directory / _LOCK).open("ab"))
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise CheckpointError(f"another job is saving in {self.directory}") from None
-        except OSError as error:
-            # Cluster file systems are often mounted without locks, and must still take saves.
-            if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
-                raise
-        else:
-            undo.callback(fcntl.flock, lock, fcntl.LOCK_UN)  # A forked child may share the file.
+        lock = undo.enter_context((self.directory / LOCK).open("ab"))
+        if not try_lock(lock):
+            raise CheckpointError(f"another job is saving in {self.directory}")
+        undo.callback(unlock, lock)  # A forked child may share the file.
 
 
-def _make_directory(path: Path) -> None:
+def try_lock(lock: IO[bytes]) -> bool:
+    """False if someone else has it."""
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    except OSError as error:
+        # Cluster file systems are often mounted without locks, and must still take saves.
+        if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
+            raise
+    return True
+
+
+def unlock(lock: IO[bytes]) -> None:
+    with suppress(OSError):  # There are no locks here.
+        fcntl.flock(lock, fcntl.LOCK_UN)
+
+
+def make_directory(path: Path) -> None:
     if path.is_dir():
         return
     if path.exists():
         raise CheckpointError(f"{path} is a file, and a checkpoint is a directory")
-    _make_directory(path.parent)
+    make_directory(path.parent)
     path.mkdir(exist_ok=True)
     _sync(path.parent)
 

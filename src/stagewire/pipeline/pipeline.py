@@ -9,6 +9,7 @@ from typing import Any, Self, cast
 import torch
 from torch import Tensor, nn
 
+from stagewire.checkpoints.torch_shares import Share
 from stagewire.pipeline.checkpoint import check_mode, count_checkpointed
 from stagewire.pipeline.costs import merge
 from stagewire.pipeline.devices import choose_device
@@ -237,7 +238,15 @@ class Pipeline:
         with self._group.operation("load"):
             self._group.agree("load")
             if (steps := self._storage.load(path, optimizer)) is not None:
-                self._steps, self._evaluations = steps, 0
+                self.resume_at(steps)
+
+    def held_share(self) -> Share:
+        """What this rank holds, by name. With `resume_at`, this is how `elastic.State` sees it."""
+        return self._storage.share
+
+    def resume_at(self, steps: int) -> None:
+        """Set `steps`, after the weights have been restored."""
+        self._steps, self._evaluations = steps, 0
 
     def state_dict(self, ranks: int | Iterable[int] | None = None) -> dict[str, Any]:
         """A copy of the whole model's, on `ranks` or by default on all. Joint."""

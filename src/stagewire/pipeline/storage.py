@@ -22,8 +22,10 @@ from stagewire.checkpoints import (
     torch_optimizers,
     write_part,
 )
+from stagewire.checkpoints.sharing import share_out
 from stagewire.checkpoints.torch_modules import Slot, check_names, prepare_slots, slots_of
 from stagewire.checkpoints.torch_optimizers import optimizer_part, prepare_optimizer
+from stagewire.checkpoints.torch_shares import Share
 from stagewire.checkpoints.torch_values import ItemReader
 from stagewire.checkpoints.writing import join_parts
 from stagewire.pipeline.errors import Refusal
@@ -78,6 +80,10 @@ class Storage:
             for w in parameters
         }
 
+    @property
+    def share(self) -> Share:
+        return Share(list(self._stages), self._held, self._names, self._group.stage)
+
     def save(self, path: PathLike, optimizer: Optimizers, steps: int) -> None:
         group, directory = self._group, Path(path).expanduser()
         optimizers = self._begin("save", optimizer)
@@ -112,7 +118,7 @@ class Storage:
         try:
             with ExitStack() as stack:
                 names, offers = zip(*on_all(group, offer), strict=True)
-                folder, mine = directory / names[0], _share_out(offers)[group.rank]
+                folder, mine = directory / names[0], share_out(offers)[group.rank]
                 records = on_all(group, write)
                 on_all(group, commit)
         except Refusal:
@@ -235,18 +241,3 @@ def _stage_of(module: str, layers: Mapping[str, int], group: Group) -> int:
         module = module.rpartition(".")[0]
     # Outside the layers, only the last layer's stage runs the model's code to its end.
     return layers.get(module, next(reversed(list(layers.values())), group.stages - 1))
-
-
-def _share_out(offers: Sequence[Mapping[tuple[str, str], int]]) -> list[set[tuple[str, str]]]:
-    """Who writes each entry: of the ranks that hold it, the one with the least to write so far."""
-    holders: dict[tuple[str, str], list[int]] = {}
-    for rank, offer in enumerate(offers):
-        for key in offer:
-            holders.setdefault(key, []).append(rank)
-    shares: list[set[tuple[str, str]]] = [set() for _ in offers]
-    loads = [0] * len(offers)
-    for key in sorted(holders, key=lambda k: (len(holders[k]), -offers[holders[k][0]][k])):
-        rank = min(holders[key], key=loads.__getitem__)
-        shares[rank].add(key)
-        loads[rank] += offers[rank][key]
-    return shares
