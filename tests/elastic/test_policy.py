@@ -4,7 +4,17 @@ from signal import SIGHUP, SIGINT, SIGKILL, SIGRTMIN, SIGSEGV, SIGTERM, SIGUSR1
 
 import pytest
 
-from stagewire.elastic.effects import Blame, Finish, Join, Launch, Leave, Record, Relaunch, Say
+from stagewire.elastic.effects import (
+    Blame,
+    Finish,
+    Join,
+    Launch,
+    Leave,
+    Record,
+    Relaunch,
+    Say,
+    StopAtCommit,
+)
 from stagewire.elastic.job import Job
 from stagewire.elastic.messages import (
     Cleared,
@@ -260,3 +270,12 @@ def test_single_workers_are_restarted_until_the_limit():
 def test_no_worker_is_restarted_once_rank_0_cannot_admit_it():
     node = Node(restart="worker")
     assert node.hears(exited(0, 0), exited(1, 1)) == ["blame 1", STOP]
+
+
+def test_workers_with_a_state_stop_at_a_commit_only_if_the_whole_group_can_reach_it():
+    growing, broken = Node(nodes=2), Node(nodes=2)
+    growing.policy.deferring = broken.policy.deferring = frozenset({0, 2})
+    orderly = Regroup(Cause.DEPARTURE, "", orderly=True)
+    assert growing.hears(orderly) == [Stop(SIGTERM, 5, [0, 2]), StopAtCommit()]
+    assert broken.hears(Regroup(Cause.FAILURE, "")) == [STOP, KillWorker(0), KillWorker(2)]
+    assert broken.hears(exited(0, -SIGKILL), exited(2, -SIGKILL), CLEARED) == [Join()]

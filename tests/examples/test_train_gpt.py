@@ -3,6 +3,7 @@
 import os
 import re
 import runpy
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -11,6 +12,14 @@ import pytest
 
 EXAMPLE = str(Path(__file__).parents[2] / "examples" / "train_gpt.py")
 VERSE = "the [bold]owl[/bold] :cat: é\x1b[2J\nwent to sea\n" * 20
+
+
+@pytest.fixture(autouse=True)
+def leaves_nothing_behind(tmp_path, monkeypatch):
+    (tmp_path / "cwd").mkdir()
+    monkeypatch.chdir(tmp_path / "cwd")
+    yield
+    assert os.listdir() == []
 
 
 def run(*arguments, processes=None, **environment):
@@ -40,6 +49,18 @@ def test_two_stages_learn_the_default_text_and_only_one_prints():
     assert output.count("2-stage pipeline") == 1
     first, last = losses(output)
     assert last < first - 1.5
+
+
+def test_the_reader_kills_a_worker_and_the_job_carries_on():
+    launcher = [sys.executable, "-m", "stagewire", "run", "--nproc-per-node=2", "--max-restarts=3"]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    with subprocess.Popen([*launcher, EXAMPLE, "--steps", "100"], **pipes) as job:
+        pid = next(line for line in job.stdout if "kill -9" in line).split()[-1]
+        assert any("step 50/" in line for line in job.stdout)
+        os.kill(int(pid), signal.SIGKILL)
+        output = job.stdout.read()
+    assert job.returncode == 0, output
+    assert int(re.search(r"resumed from commit (\d+), in memory", output)[1]) >= 49
 
 
 def test_plain_python_and_three_stages_agree_and_print_the_sample_literally(tmp_path):

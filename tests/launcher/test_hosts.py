@@ -10,7 +10,7 @@ import pytest
 from tests.launcher.launch import NAMELESS, OBEY, heard, succeed
 from tests.transport.test_hosts import ip
 
-ADDRESSES = "192.0.2.1", "192.0.2.2", "192.0.2.3"
+ADDRESSES = "192.0.2.1", "192.0.2.2", "192.0.2.3", "192.0.2.4"
 # As on many a fresh machine, the host's name resolves to loopback.
 RENAME = """
 import os, socket, sys
@@ -22,7 +22,7 @@ os.execv(sys.argv[1], sys.argv[1:])
 class Network:
     def __init__(self, launch, made):
         self._launch = launch
-        self._switch, *self._hosts = (f"stagewire-{secrets.token_hex(4)}" for _ in range(4))
+        self._switch, *self._hosts = (f"stagewire-{secrets.token_hex(4)}" for _ in range(5))
         for name in self._switch, *self._hosts:
             ip(f"netns add {name}")
             made.callback(ip, f"netns delete {name}")
@@ -36,11 +36,20 @@ class Network:
 
     def start(self, index, flags, source, **options):
         """Host 0 coordinates. Its own name for itself is loopback there, too."""
-        enter = ["ip", "netns", "exec", self._hosts[index], "unshare", "--uts"]
+        enter = [*self.inside(index), "unshare", "--uts"]
         coordinator = ADDRESSES[0] if index else "127.0.1.1"
         agent = [sys.executable, "-c", RENAME, sys.executable, "-c", NAMELESS, coordinator]
         flags += " --rdzv-endpoint trainer.service.invalid"
         return self._launch(flags, source, launcher=[*enter, *agent], **options)
+
+    def inside(self, index=None):
+        """What runs a command on that host, or at the switch."""
+        return ["ip", "netns", "exec", self._switch if index is None else self._hosts[index]]
+
+    def address_the_switch(self):
+        ip(f"-n {self._switch} address add 192.0.2.254/24 dev switch")
+        ip(f"-n {self._switch} link set lo up")
+        return "192.0.2.254"
 
     def connect(self, index, connected):
         """Packets vanish at the switch, so the host's own link stays up."""

@@ -8,18 +8,22 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from stagewire.checkpoints import CheckpointError
     from stagewire.elastic import data as data
     from stagewire.elastic.call import JobFailedError, launch
     from stagewire.elastic.heartbeat import progress
     from stagewire.elastic.job import LaunchError
+    from stagewire.elastic.state.api import State
 
-__all__ = ["JobFailedError", "LaunchError", "launch", "progress"]
+__all__ = ["CheckpointError", "JobFailedError", "LaunchError", "State", "launch", "progress"]
 
 _MODULES = {
-    "JobFailedError": "call",
-    "LaunchError": "job",
-    "launch": "call",
-    "progress": "heartbeat",
+    "CheckpointError": "..checkpoints",
+    "JobFailedError": ".call",
+    "LaunchError": ".job",
+    "State": ".state.api",
+    "launch": ".call",
+    "progress": ".heartbeat",
 }
 
 
@@ -28,5 +32,5 @@ def __getattr__(name: str) -> Any:
         return import_module(f"{__name__}.data")
     if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    value = globals()[name] = getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
+    value = globals()[name] = getattr(import_module(_MODULES[name], __name__), name)
     return value

@@ -29,6 +29,7 @@ from stagewire.elastic.policy import Outcome, Policy
 from stagewire.elastic.ports import reserve_port
 from stagewire.elastic.rendezvous import Member, Session
 from stagewire.elastic.signals import SignalInbox, job_signals
+from stagewire.elastic.state.holder import Holder
 from stagewire.elastic.terminal import Terminal, say
 
 if TYPE_CHECKING:
@@ -96,6 +97,7 @@ class _Agent:
         journal = Journal(job.events, job.events_to_console, self._identity)
         self._journal = stack.enter_context(closing(journal))
         self._inspection = stack.enter_context(closing(Inspection(self._full_snapshot)))
+        self._holder = stack.enter_context(closing(Holder()))
         self._monitor: Monitor | None = None
         if job.metrics:
             from stagewire.elastic import monitoring
@@ -106,7 +108,7 @@ class _Agent:
     def run(self) -> Outcome:
         policy = self._policy
         sources = select.poll()
-        for source in self._inbox, self._keeper, self._session, self._inspection:
+        for source in self._inbox, self._keeper, self._session, self._inspection, self._holder:
             sources.register(source, select.POLLIN)
         self._journal.write("started", {"metrics_port": self._monitor and self._monitor.port})
         self._apply(policy.start())
@@ -116,6 +118,8 @@ class _Agent:
             ready = dict(sources.poll(self._wait_ms()))
             if self._monitor:
                 self._monitor.busy()
+            self._holder.serve()
+            policy.deferring = self._holder.deferring
             # Signals first: when a scheduler signals every process, the deaths are no failures.
             for number in self._inbox.take():
                 if number == signal.SIGTSTP:
@@ -159,6 +163,8 @@ class _Agent:
                     fresh = self._error_file(attempt, rank, count)
                     fresh["TORCHELASTIC_RESTART_COUNT"] = str(count)
                     self._keeper.send(Replace(rank, fresh))
+                case effects.StopAtCommit():
+                    self._holder.ask_to_stop()
                 case effects.Say(lines, amid_workers=True):
                     self._terminal.interject(*lines)
                 case effects.Say(lines):
@@ -189,6 +195,7 @@ class _Agent:
         own = [
             environment.own_environment(job, attempt, rank, self._shared)
             | self._error_file(attempt, rank)
+            | self._holder.environment(group.generation, rank)
             | network
             for rank in range(job.workers)
         ]

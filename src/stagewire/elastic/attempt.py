@@ -40,6 +40,8 @@ class Attempt:
     killing: bool = False
     cleared: bool = False
     rejoined: bool = False
+    #: The workers that were killed at once, because they would have put SIGTERM off.
+    killed: set[int] = field(default_factory=set)
     #: The processes that SIGKILL could not end.
     survivors: list[int] = field(default_factory=list)
 
@@ -97,7 +99,8 @@ class Attempt:
 
     def _died_unprompted(self, exited: Exited) -> bool:
         # An exit code tells nothing here, since a handler of SIGTERM may choose any.
-        ours = {signal.SIGTERM, signal.SIGKILL} if self.killing else {signal.SIGTERM}
+        killed = self.killing or exited.rank in self.killed
+        ours = {signal.SIGTERM, signal.SIGKILL} if killed else {signal.SIGTERM}
         return exited.status < 0 and -exited.status not in ours
 
     def _suspect(

@@ -27,9 +27,11 @@ _Result = TypeVar("_Result")
 
 # What it imports at the top is imported once, ahead of all workers.
 _SCRIPT = """\
-{imports}from stagewire.elastic.call import serve
+{imports}from stagewire.elastic.call import furnish, serve
 if __name__ == "__main__":
     serve(__file__)
+else:  # In a child that multiprocessing has spawned.
+    furnish(__file__, globals())
 """
 _NOT_FOR_FUNCTIONS = {"module", "no_python", "run_path"}
 
@@ -62,10 +64,7 @@ def launch(
     arguments = [_flag(name, value) for name, value in flags.items() if _is_set(value)]
     with tempfile.TemporaryDirectory(prefix="stagewire-call-") as name:
         folder = Path(name)
-        # Functions of `__main__` travel by value and share one copy of its globals, which an
-        # empty function of that module brings along.
-        main = FunctionType((lambda: None).__code__, vars(sys.modules["__main__"]))
-        _save(folder / "call", (main, function, tuple(args), dict(kwargs or {})))
+        _save_call(folder, (sys.argv, function, tuple(args), dict(kwargs or {})))
         imports = "import torch\n" if "torch" in sys.modules else ""
         (folder / "worker.py").write_text(_SCRIPT.format(imports=imports))
         status = _run_agent([name, str(os.getpid()), *arguments, str(folder / "worker.py")])
@@ -75,12 +74,43 @@ def launch(
 def serve(script: str) -> None:
     """A worker's side of `launch`."""
     folder = Path(script).parent
-    main, function, args, kwargs = _load(folder / "call")
-    # RPC then finds them by name, so that a callee uses its own globals and not a caller's copy.
-    named = {name: value for name, value in main.__globals__.items() if not name.startswith("__")}
-    vars(sys.modules["__main__"]).update(named)
+    with (folder / "call").open("rb") as file:
+        reader = pickle.Unpickler(file)
+        sys.argv[:], function, args, kwargs = reader.load()
+        _fill(vars(sys.modules["__main__"]), *reader.load())
     result = folder / f"result-{os.environ['STAGEWIRE_GENERATION']}-{os.environ['RANK']}"
     _save(result, function(*args, **kwargs))
+
+
+def furnish(script: str, namespace: dict[str, Any]) -> None:
+    """Gives a worker's child what it would have got by importing the caller's script."""
+    _fill(namespace, *_load(Path(script).with_name("main")))
+
+
+def _fill(namespace: dict[str, Any], main: FunctionType, definitions: dict[str, object]) -> None:
+    # pickle and RPC then find them by name, and a callee uses its own globals, not a caller's copy.
+    named = main.__globals__ | definitions
+    namespace.update({name: value for name, value in named.items() if not name.startswith("__")})
+
+
+def _save_call(folder: Path, call: object) -> None:
+    """Saves `call`, and after it what that needs of `__main__`, which is also saved alone."""
+    namespace, definitions = vars(sys.modules["__main__"]), {}
+
+    class Writer(cloudpickle.Pickler):  # type: ignore[misc]
+        def reducer_override(self, value: object) -> object:
+            if isinstance(value, type | FunctionType) and namespace.get(value.__name__) is value:
+                definitions[value.__name__] = value
+            return super().reducer_override(value)
+
+    # Functions of `__main__` travel by value and share one copy of its globals, which an empty
+    # function of that module brings along.
+    main = FunctionType((lambda: None).__code__, namespace)
+    with (folder / "call").open("wb") as file:
+        writer = Writer(file)
+        writer.dump(call)
+        writer.dump((main, definitions))
+    _save(folder / "main", (main, definitions))
 
 
 def _is_set(value: object) -> bool:

@@ -1,16 +1,22 @@
-"""Counting the processors that a job may use, without importing torch."""
+"""Finding the processors that a job may use, without importing torch."""
 
 import os
+import re
 import subprocess
 import sys
+from functools import cache
 
-# Asking the driver gives the count that the workers will see, whatever CUDA_VISIBLE_DEVICES says.
+# Asking the driver gives the devices as workers will see them, whatever CUDA_VISIBLE_DEVICES says.
 # It runs in a process of its own, because CUDA is unusable in forks of one that has started it.
 _CUDA_PROBE = """
 import ctypes
-driver, count = ctypes.CDLL("libcuda.so.1"), ctypes.c_int()
-if driver.cuInit(0) == 0 and driver.cuDeviceGetCount(ctypes.byref(count)) == 0:
-    print(count.value)
+driver, index = ctypes.CDLL("libcuda.so.1"), 0
+device, address = ctypes.c_int(), ctypes.create_string_buffer(32)
+driver.cuInit(0)
+while driver.cuDeviceGet(ctypes.byref(device), index) == 0:
+    driver.cuDeviceGetPCIBusId(address, len(address), device)
+    print("GPU", address.value.decode().lower())
+    index += 1
 """
 
 
@@ -19,13 +25,10 @@ def cpu_count() -> int:
     return len(os.sched_getaffinity(0))
 
 
-def gpu_count() -> int:
-    """The visible CUDA devices; zero where there is no working driver."""
-    probe = subprocess.run(
-        [sys.executable, "-I", "-S", "-c", _CUDA_PROBE],
-        stdin=subprocess.DEVNULL,
-        capture_output=True,
-    )
+@cache
+def gpu_addresses() -> list[str]:
+    """The PCI address of each visible CUDA device; none where there is no working driver."""
+    command = [sys.executable, "-I", "-S", "-c", _CUDA_PROBE]
+    probe = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True)
     # Libraries that are preloaded to share GPUs may print banners of their own.
-    counts = [line for line in probe.stdout.splitlines() if line.isdigit()]
-    return int(counts[-1]) if counts else 0
+    return re.findall(r"^GPU (\S*)$", probe.stdout.decode(errors="replace"), re.MULTILINE)

@@ -45,6 +45,11 @@ class Relaunch:
 
 
 @dataclass(frozen=True)
+class StopAtCommit:
+    """Ask the workers that have a `State` to stop at their next commit."""
+
+
+@dataclass(frozen=True)
 class Say:
     lines: list[str]
     #: Workers may be in the middle of a line. Otherwise none is left, and the terminal is mended.
@@ -59,4 +64,4 @@ class Record:
     facts: dict[str, Any]
 
 
-Effect = Command | Join | Blame | Finish | Leave | Launch | Relaunch | Say | Record
+Effect = Command | Join | Blame | Finish | Leave | Launch | Relaunch | StopAtCommit | Say | Record

@@ -3,10 +3,11 @@
 import json
 import os
 import re
-from collections.abc import Iterator
 from contextlib import suppress
+from itertools import product
 
 from stagewire.elastic.inside.errors import END, shorten
+from stagewire.elastic.linux import memory_cgroups
 from stagewire.elastic.messages import Raised
 
 # How torch, gloo, NCCL and Stagewire say that another process has gone.
@@ -70,21 +71,8 @@ def recorded_error(path: str, rank: int, pid: int) -> Raised | None:
 
 def memory_kills(root: str = "/") -> int:
     """How many processes of this cgroup the kernel has killed for memory; zero if it is hidden."""
-    with suppress(OSError):
-        for path in _counter_files(root):
-            with suppress(OSError), open(path) as file:
-                if count := re.search(r"^oom_kill (\d+)$", file.read(), re.MULTILINE):
-                    return int(count[1])
+    for group, name in product(memory_cgroups(root), ("memory.events", "memory.oom_control")):
+        with suppress(OSError), open(os.path.join(group, name)) as file:
+            if count := re.search(r"^oom_kill (\d+)$", file.read(), re.MULTILINE):
+                return int(count[1])
     return 0
-
-
-def _counter_files(root: str) -> Iterator[str]:
-    with open(os.path.join(root, "proc/self/cgroup"), errors="surrogateescape") as file:
-        memberships = [line.rstrip("\n").split(":", 2) for line in file]
-    mount = os.path.join(root, "sys/fs/cgroup")
-    for _, controllers, group in memberships:
-        # A container may have its own cgroup mounted as the root, and yet see its full name.
-        if not controllers:
-            yield from (f"{mount}{place}/memory.events" for place in (group, ""))
-        elif "memory" in controllers.split(","):
-            yield from (f"{mount}/memory{place}/memory.oom_control" for place in (group, ""))

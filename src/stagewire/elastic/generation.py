@@ -82,9 +82,9 @@ class Generation:
             if self._watchdog:
                 (self._watchdog.pause if self._suspended else self._watchdog.resume)()
 
-    def stop(self, number: int, grace: float) -> None:
+    def stop(self, number: int, grace: float, spared: list[int]) -> None:
         self._cancel_starts()
-        self._node.workers.send_signal(number)
+        self._node.workers.stop(number, [self._pids[rank] for rank in spared if rank in self._pids])
         self._node.workers.send_signal(signal.SIGCONT)  # A suspended process handles nothing.
         if self._node.workers.running:
             self._node.warmth.hurry()  # A restart may follow.

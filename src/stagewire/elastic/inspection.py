@@ -8,12 +8,12 @@ import json
 import os
 import re
 import socket
-import struct
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
 
+from stagewire.elastic.linux import peer_of
 from stagewire.elastic.policy import Policy
 
 Snapshot = dict[str, Any]
@@ -44,12 +44,6 @@ def snapshot_of(policy: Policy) -> Snapshot:
     }
 
 
-def _peer(connection: socket.socket) -> tuple[int, int]:
-    """The process and user ids at the other end."""
-    credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
-    return struct.unpack("iII", credentials)[:2]
-
-
 class Inspection:
     def __init__(self, snapshot: Callable[[], Snapshot]) -> None:
         self._snapshot = snapshot
@@ -62,7 +56,7 @@ class Inspection:
 
     def answer(self) -> None:
         with suppress(OSError), self._listener.accept()[0] as connection:
-            if _peer(connection)[1] == os.geteuid():
+            if peer_of(connection)[1] == os.geteuid():
                 connection.settimeout(0.2)  # A client that does not read must not hold up the job.
                 connection.sendall(json.dumps(self._snapshot()).encode(), socket.MSG_NOSIGNAL)
 
@@ -79,7 +73,7 @@ def ask_agents() -> Iterator[Snapshot | int]:
         with socket.socket(socket.AF_UNIX) as connection, suppress(OSError, ValueError):
             connection.settimeout(_PATIENCE)
             connection.connect(f"\0{name}")
-            pid, user = _peer(connection)
+            pid, user = peer_of(connection)
             if user == os.geteuid():
                 try:
                     with connection.makefile("rb") as answer:

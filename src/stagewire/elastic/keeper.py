@@ -175,8 +175,8 @@ class _Keeper:
                 generation.kill_worker(rank)
             case Forward(number), Generation() as generation:
                 generation.forward(number)
-            case Stop(number, grace), Generation() as generation:
-                generation.stop(number, grace)
+            case Stop(number, grace, spared), Generation() as generation:
+                generation.stop(number, grace, spared)
             case Kill(), Generation() as generation:
                 generation.clear()
 

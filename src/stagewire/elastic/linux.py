@@ -3,6 +3,10 @@
 import ctypes
 import os
 import signal
+import socket
+import struct
+from collections.abc import Iterator
+from pathlib import PurePosixPath
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
@@ -33,3 +37,26 @@ def open_pidfd(pid: int) -> int | None:
     """A descriptor that turns readable when `pid` ends, if the kernel offers one."""
     descriptor: int = _libc.syscall(*map(ctypes.c_long, (_SYS_PIDFD_OPEN, pid, 0)))
     return descriptor if descriptor >= 0 else None
+
+
+def peer_of(connection: socket.socket) -> tuple[int, int]:
+    """The process and user ids at the other end."""
+    credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+    return struct.unpack("iII", credentials)[:2]
+
+
+def memory_cgroups(root: str = "/") -> Iterator[str]:
+    """The directories that this process's memory may be accounted in, innermost first.
+
+    Some do not exist: a container may have its own cgroup mounted as the root, yet see its name.
+    """
+    try:
+        with open(os.path.join(root, "proc/self/cgroup"), errors="surrogateescape") as file:
+            memberships = [line.rstrip("\n").split(":", 2) for line in file]
+    except OSError:
+        return
+    for _, controllers, group in memberships:
+        if not controllers or "memory" in controllers.split(","):
+            mount = os.path.join(root, "sys/fs/cgroup", "memory" if controllers else "")
+            places = PurePosixPath(group), *PurePosixPath(group).parents
+            yield from (f"{mount}{place}" for place in places)

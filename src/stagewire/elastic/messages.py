@@ -80,6 +80,8 @@ class Stop:
 
     signal: int
     grace: float
+    #: Ranks that the agent signals itself. Their children get SIGTERM once all workers have ended.
+    spared: list[int] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

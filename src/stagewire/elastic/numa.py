@@ -2,25 +2,11 @@
 
 import os
 import re
-import subprocess
-import sys
 from collections.abc import Iterable, Sequence
-from functools import cache
 from pathlib import Path
 
+from stagewire.elastic.devices import gpu_addresses
 from stagewire.errors import SettingError
-
-# The driver numbers the devices as the workers will. A process that forks must not start it.
-_ADDRESS_PROBE = """
-import ctypes
-driver, index = ctypes.CDLL("libcuda.so.1"), 0
-device, address = ctypes.c_int(), ctypes.create_string_buffer(32)
-driver.cuInit(0)
-while driver.cuDeviceGet(ctypes.byref(device), index) == 0:
-    driver.cuDeviceGetPCIBusId(address, len(address), device)
-    print("GPU", address.value.decode().lower())
-    index += 1
-"""
 
 
 def cpus_of(local_rank: int, mode: str) -> list[int]:
@@ -31,14 +17,6 @@ def cpus_of(local_rank: int, mode: str) -> list[int]:
         return Topology(Path("/sys"), os.sched_getaffinity(0)).cpus_near(gpus, local_rank, mode)
     except (OSError, ValueError) as error:
         raise SettingError(f"--numa-binding={mode} cannot apply: {error}") from None
-
-
-@cache
-def gpu_addresses() -> list[str]:
-    """The PCI address of each visible CUDA device."""
-    command = [sys.executable, "-I", "-S", "-c", _ADDRESS_PROBE]
-    probe = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True)
-    return re.findall(r"^GPU (\S+)$", probe.stdout.decode(errors="replace"), re.MULTILINE)
 
 
 class Topology:

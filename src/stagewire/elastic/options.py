@@ -16,8 +16,8 @@ class Program:
     #: The script's path, the module's name or the executable, as `kind` says.
     target: str
     arguments: list[str] = field(default_factory=list)
-    #: "module" is `-m`, "run-path" is `--run-path` and "executable" is `--no-python`.
-    kind: Literal["script", "module", "run-path", "executable"] = "script"
+    #: "module" is `-m`, and "executable" is `--no-python`.
+    kind: Literal["script", "module", "executable"] = "script"
     #: The interpreter (`PYTHON_EXEC`). It need not have Stagewire installed.
     python: str = sys.executable
     #: False for `--cold`. An executable always starts cold.

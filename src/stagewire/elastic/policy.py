@@ -27,6 +27,7 @@ from stagewire.elastic.effects import (
     Record,
     Relaunch,
     Say,
+    StopAtCommit,
 )
 from stagewire.elastic.job import Job
 from stagewire.elastic.messages import Exited, Forward, Kill, KillWorker, Stall, Stop
@@ -62,6 +63,8 @@ class Policy:
         self.outcome: Outcome | None = None
         #: The failures after which single workers were restarted.
         self.replaced: list[Failure] = []
+        #: The local ranks that have a `State`, and so answer SIGTERM only at their next commit.
+        self.deferring: frozenset[int] = frozenset()
         self._interruption: int | None = None
         self._ended: Ended | None = None
         self._error = ""
@@ -100,7 +103,7 @@ class Policy:
         elif self._interruption is None:
             self._interruption = number
             self._effects.append(Leave())
-            if self._stop(number):
+            if self._stop(number, orderly=True):
                 self._say(summary.interrupted(number, self.job.grace))
         elif number == signal.SIGINT:
             # Only a person is impatient: schedulers and closing terminals repeat their signals.
@@ -176,7 +179,7 @@ class Policy:
         attempt.regroup = regroup
         if regroup.within is not None and not attempt.cleared:
             self._after(regroup.within / 2, self._kill)  # Dying takes time too.
-        if self._stop():
+        if self._stop(orderly=regroup.orderly):
             self._say(summary.regrouping(self.job, regroup))
         self._record("regroup", cause=regroup.cause, reason=regroup.reason)
 
@@ -252,15 +255,23 @@ class Policy:
 
     def _give_up(self, error: str) -> None:
         self._error = self._error or error
-        if self._stop():
+        if self._stop(orderly=True):
             self._say(f"{error}; stopping the workers")
 
-    def _stop(self, number: int = signal.SIGTERM) -> bool:
-        """Asks the workers to stop. False if they have been asked before, or there are none."""
+    def _stop(self, number: int = signal.SIGTERM, orderly: bool = False) -> bool:
+        """Asks the workers to stop. False if they have been asked before, or there are none.
+
+        `orderly` says that the whole group still runs, so that its next commit will come.
+        """
         if not self.attempt or self.attempt.stopping:
             return False
         self.attempt.stopping = True
-        self._effects.append(Stop(number, self.job.grace))
+        deferring = sorted(self.deferring) if number == signal.SIGTERM else []
+        if orderly and deferring:
+            self._effects += Stop(number, self.job.grace, deferring), StopAtCommit()
+        else:
+            self.attempt.killed.update(deferring)
+            self._effects += Stop(number, self.job.grace), *map(KillWorker, deferring)
         return True
 
     def _kill(self) -> None:

@@ -1,6 +1,7 @@
 """Starting a new process for a program: a cold worker, or a template."""
 
 import os
+import re
 import subprocess
 from collections.abc import Mapping, Sequence
 
@@ -8,22 +9,24 @@ from stagewire.elastic import inside, linux
 from stagewire.elastic.options import Program
 
 _HOOK = os.path.join(os.path.dirname(os.path.abspath(inside.__file__)), "hook")
+_MACRO = r"\$(\{local_rank\}|local_rank\b)"
 
 
 def own_arguments(program: Program, rank: int) -> list[str]:
-    return [f"--local-rank={rank}"] if program.pass_local_rank else []
+    """The script's arguments for this local rank, with torchrun's one macro filled in."""
+    ahead = [f"--local-rank={rank}"] if program.pass_local_rank else []
+    return ahead + [re.sub(_MACRO, str(rank), argument) for argument in program.arguments]
 
 
-def command_line(program: Program, ahead: Sequence[str] = ()) -> list[str]:
+def command_line(program: Program, arguments: Sequence[str] | None = None) -> list[str]:
     if program.kind == "executable":
         start = [program.target]
     elif program.kind == "module":
         start = [program.python, "-u", "-m", program.target]
     else:
-        # A worker is a process of its own in any case, so `--run-path` needs nothing else.
         is_like_flag = program.target.startswith("-")
         start = [program.python, "-u", "./" + program.target if is_like_flag else program.target]
-    return [*start, *ahead, *program.arguments]
+    return [*start, *(program.arguments if arguments is None else arguments)]
 
 
 def with_hook(environment: Mapping[str, str]) -> dict[str, str]:

@@ -8,7 +8,6 @@ import os
 import select
 import signal
 import socket
-import subprocess
 import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -57,6 +56,10 @@ class Warmth:
         self._asked = 0
         self._stock_size = 0
         self.wake_at: float | None = None
+        # A pipe that leads nowhere, for the template's streams that workers have as pipes.
+        self._drain, self._sink = os.pipe()
+        os.set_blocking(self._drain, False)
+        events.register(self._drain, select.EPOLLIN)
 
     @property
     def pids(self) -> set[int]:
@@ -119,9 +122,11 @@ class Warmth:
         streams: Sequence[int | None],
     ) -> bool:
         """Makes `fork` a worker. False if it has died."""
-        descriptors = [own if s is None else s for own, s in enumerate(streams, 1)]
+        descriptors = [ours if s is None else s for ours, s in enumerate(streams, 1)]
+        assert self._recipe
+        own = None if arguments == self._recipe.program.arguments else arguments
         with fork.connection:
-            assignment = os.getpid(), self._changes(environment), arguments
+            assignment = os.getpid(), self._changes(environment), own
             return wire.send(fork.connection, assignment, descriptors)
 
     def ended(self, pid: int) -> None:
@@ -148,8 +153,9 @@ class Warmth:
     def _launch(self) -> None:
         assert self._recipe
         program, _, options = self._recipe
-        # Libraries look for a terminal as they are imported, and must find what workers will.
-        streams = [subprocess.DEVNULL if options.output.diverts(s) else None for s in (1, 2)]
+        # Libraries look for a terminal as they are imported, and Python notes as it starts whether
+        # a stream can seek. Where ranks differ, a pipe promises the least.
+        streams = [self._sink if options.output.diverts(s) else None for s in (1, 2)]
         near, far = wire.pair()
         with far:
             far.set_inheritable(True)
@@ -190,6 +196,8 @@ class Warmth:
             far.close()
 
     def _listen(self) -> None:
+        with suppress(BlockingIOError):
+            os.read(self._drain, 1 << 16)
         if self._template:
             events = select.poll()
             events.register(self._template.connection, select.POLLIN)

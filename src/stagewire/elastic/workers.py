@@ -8,7 +8,7 @@ background job.
 import os
 import select
 import signal
-from collections.abc import Callable, Container
+from collections.abc import Callable, Collection, Container
 from dataclasses import dataclass, field
 
 from stagewire.elastic import linux
@@ -70,10 +70,16 @@ class Workers:
                 self._on_other_death(ended)
                 os.waitpid(ended, 0)
 
-    def send_signal(self, number: int) -> None:
+    def stop(self, number: int, spared: Collection[int]) -> None:
+        """What is in a spared worker's group counts as left over, since it is not signalled."""
+        self._groups.difference_update(spared)
+        self.send_signal(number, spared)
+
+    def send_signal(self, number: int, spared: Collection[int] = ()) -> None:
         """Signals the workers' process groups, as a terminal would, so wrappers hide nothing."""
         for group in self.running:
-            send_signal(-group, number)
+            if group not in spared:
+                send_signal(-group, number)
         # The number of a group that has emptied may belong to a stranger by now.
         if left := [group for group in self._groups - self.running.keys() if _exists(group)]:
             for group in {process.group for process in descendants()}.intersection(left):

@@ -20,6 +20,12 @@ from .variables import is_identity
 _CANARY_NAME, _CANARY = "STAGEWIRE_CANARY", os.urandom(8).hex()
 # Arrow's allocator starts this thread when it is loaded, and has fork handlers of its own.
 _FORK_SAFE_THREADS = {"jemalloc_bg_thd"}
+# These go through the environment only to hand it to a child, or to find settings of their own.
+_HARMLESS_SCANNERS = {"subprocess", "urllib", "torch"}
+# A scan passes through these on its way here.
+_MAPPINGS = {__name__, "os", "collections.abc", "_collections_abc"}
+_LOOKUPS = "__getitem__", "__contains__", "get", "setdefault"
+_SCANS = "__iter__", "keys", "items", "values", "copy", "__or__"
 
 _seed, _python_is_seeded = random.seed, False
 
@@ -38,17 +44,30 @@ def _replaced(owner: object, name: str, replacement: object) -> Iterator[None]:
 @contextmanager
 def audited(refuse: Callable[[str], NoReturn], read: set[str]) -> Iterator[None]:
     """Calls `refuse` with the reason if the body is unfit. `read` gets the variables it reads."""
-    get, make_directory = type(os.environ).__getitem__, tempfile.mkdtemp
+    environ = type(os.environ)
+    get, iterate, make_directory = environ.__getitem__, environ.__iter__, tempfile.mkdtemp
     directories: list[str] = []
 
-    def watched_get(environment: Any, key: Any) -> Any:
-        name = os.fsdecode(key)
-        if key == _CANARY_NAME:
-            return _CANARY
-        if is_identity(name):
+    def note(key: Any) -> None:
+        if is_identity(name := os.fsdecode(key)):
             refuse(f"reads {name}")  # At once, before it acts on a wrong answer.
         read.add(name)
+
+    def note_scan(*_: object) -> None:
+        if _scanner() not in _HARMLESS_SCANNERS:
+            refuse("goes through the whole environment")
+
+    def watched_get(environment: Any, key: Any) -> Any:
+        if key == _CANARY_NAME:
+            return _CANARY
+        note(key)
         return get(environment, key)
+
+    def watched_copy(environment: Any) -> Any:
+        lookups = {n: _after(note, getattr(dict, n)) for n in _LOOKUPS}
+        scans = {n: _after(note_scan, getattr(dict, n)) for n in _SCANS}
+        copy = type("dict", (dict,), lookups | scans)
+        return copy({key: environment[key] for key in iterate(environment)})
 
     def watched_make_directory(*arguments: Any, **options: Any) -> Any:
         directories.append(make_directory(*arguments, **options))
@@ -58,7 +77,9 @@ def audited(refuse: Callable[[str], NoReturn], read: set[str]) -> Iterator[None]
     with ExitStack() as stack:
         os.environ[_CANARY_NAME] = ""
         stack.callback(os.environ.pop, _CANARY_NAME, None)
-        stack.enter_context(_replaced(type(os.environ), "__getitem__", watched_get))
+        stack.enter_context(_replaced(environ, "__getitem__", watched_get))
+        stack.enter_context(_replaced(environ, "__iter__", _after(note_scan, iterate)))
+        stack.enter_context(_replaced(environ, "copy", watched_copy))
         stack.enter_context(_replaced(tempfile, "mkdtemp", watched_make_directory))
         stack.enter_context(_replaced(random, "seed", _watched_seed))
         yield
@@ -78,6 +99,22 @@ def audited(refuse: Callable[[str], NoReturn], read: set[str]) -> Iterator[None]
         refuse("starts a process")
     if _has_threads():
         refuse("starts a thread")
+
+
+def _after(watch: Callable[..., None], method: Callable[..., Any]) -> Callable[..., Any]:
+    def watched(mapping: object, *arguments: object) -> Any:
+        watch(*arguments[:1])
+        return method(mapping, *arguments)
+
+    return watched
+
+
+def _scanner() -> str:
+    """The top-level package whose code is going through the environment."""
+    frame = sys._getframe()
+    while frame.f_back and frame.f_globals.get("__name__") in _MAPPINGS:
+        frame = frame.f_back
+    return str(frame.f_globals.get("__name__")).partition(".")[0]
 
 
 def _descriptors() -> set[tuple[str, str]]:

@@ -94,7 +94,8 @@ def become_worker(keeper: socket.socket, nameplate: Nameplate, output: dict[int,
             os.environ.pop(variable, None)
         else:
             os.environ[variable] = value
-    sys.argv[1:1] = arguments
+    if arguments is not None:
+        sys.argv[1:] = arguments
     # Python remembers which directories on its path did not exist, and one may exist by now.
     for path in [path for path, finder in sys.path_importer_cache.items() if finder is None]:
         del sys.path_importer_cache[path]

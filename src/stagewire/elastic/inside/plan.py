@@ -20,6 +20,7 @@ from typing import NamedTuple
 _STAGEWIRE = os.path.abspath(os.path.join(__file__, "../../.."))
 _CONSTANT = (ast.Constant, ast.Name, ast.Tuple, ast.List, ast.Set, ast.Dict, ast.expr_context)
 _ARITHMETIC = (ast.UnaryOp, ast.unaryop, ast.BinOp, ast.operator)
+_PATH_EDIT = rb"sys\.path\b(?!\.append|\.extend)|\bfrom sys import .*\bpath\b"
 
 
 class Step(NamedTuple):
@@ -73,9 +74,16 @@ class Plan:
         self.variables: set[str] = set()
         #: What in them follows "elastic.", a package that loads each name at its first use.
         self.elastic_names: set[str] = set()
+        #: Whether they may put a directory ahead of the libraries on `sys.path`.
+        self.edits_path = False
+        #: The module that runs as `__main__`, if the target is one.
+        self.main: ModuleSpec | None = None
         self._libraries = (*library_directories(), os.path.join(_STAGEWIRE, ""))
         self._entered: set[str] = set()
         try:
+            # Python would import this between the hook and the script.
+            if site.ENABLE_USER_SITE and _find("usercustomize"):
+                self._import("usercustomize")
             if is_module:
                 self._run_module(target)
             else:
@@ -94,6 +102,7 @@ class Plan:
             spec = _find(name)
         if not spec or not spec.origin:
             raise _End
+        self.main = spec
         if package := name.rpartition(".")[0]:
             self._import(package)
         self._read(spec.origin, package, main=True)
@@ -106,6 +115,7 @@ class Plan:
             source = file.read()
         self.variables.update(n.decode() for n in re.findall(rb"\b[A-Z]+_[A-Z0-9_]+", source))
         self.elastic_names.update(n.decode() for n in re.findall(rb"\belastic\.(\w+)", source))
+        self.edits_path |= bool(re.search(_PATH_EDIT, source))
         with warnings.catch_warnings(action="ignore"):  # Each worker will give them.
             statements = ast.parse(source).body
         for statement in statements:

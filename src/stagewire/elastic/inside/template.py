@@ -60,6 +60,11 @@ class _Template:
         # The steps that were taken, each with the variables that it read.
         self._taken: list[tuple[Step, set[str]]] = []
         self._files = Files()
+        # Python sets these later too, and libraries take the program's name and place from them.
+        self._main = vars(sys.modules["__main__"])
+        if spec := self._plan.main:
+            sys.argv[0] = str(spec.origin)
+        self._main.update(__file__=os.path.join(os.getcwd(), sys.argv[0]), __spec__=spec)
 
     def load(self, limit: int) -> dict[int, bytes]:
         """Takes up to `limit` steps, and returns what they wrote to each descriptor."""
@@ -68,9 +73,8 @@ class _Template:
             self._give_up("cold", "")
         self._check_shadows()
         thresholds = gc.get_threshold()
-        gc.set_threshold(
-            0
-        )  # Imports make little garbage, and looking for it slows them by a fifth.
+        # Imports make little garbage, and looking for it slows them by a fifth.
+        gc.set_threshold(0)
         output: dict[int, bytes] = {}
         with _captured(1, output), _captured(2, output):
             for step in steps[:limit]:
@@ -95,8 +99,8 @@ class _Template:
         if self._files.changed():
             self._give_up("stale")
         if self._plan.files.changed():
-            steps, self._plan = self._plan.steps, self._make_plan()
-            if self._plan.steps != steps:
+            old, self._plan = self._plan, self._make_plan()
+            if (self._plan.steps, self._plan.edits_path) != (old.steps, old.edits_path):
                 self._give_up("stale")
         for index, (step, read) in enumerate(self._taken):
             # The script may set a variable after its imports and before the lazy ones.
@@ -105,12 +109,14 @@ class _Template:
                 self._retreat(index, step, f"reads {min(names)}")
 
     def leave(self) -> None:
+        self._main.pop("__file__", None)
         if not sys.flags.safe_path and self._home in sys.path:
             sys.path.remove(self._home)
 
     def _lazy_steps(self) -> list[Step]:
         """What the script's libraries would import at their first use."""
-        if "torch" not in sys.modules:
+        # A directory that the script puts on its path may hide any module that these would load.
+        if "torch" not in sys.modules or self._plan.edits_path:
             return []
         steps = [Step("torch._dynamo")]  # For any optimizer.
         if elastic := sys.modules.get("stagewire.elastic"):

@@ -64,7 +64,7 @@ def decide(board: Board, nodes: Sightings, now: float, last_call: float) -> tupl
         return replace(board, remark="the running group is about to grow"), due
     hosts = _some([nodes[name].entry.member.host for name in newcomers])
     growing = replace(board, phase=Phase.STOPPING, cause=Cause.GROWTH, reason=f"{hosts} joined")
-    return decide(growing, nodes, now, last_call)
+    return decide(replace(growing, orderly=True), nodes, now, last_call)
 
 
 def _take_fates(board: Board, nodes: Sightings) -> Board:
@@ -117,12 +117,15 @@ def _judge(board: Board, nodes: Sightings) -> Board:
     # When a node dies, workers elsewhere fail long before it is missed. That is not their fault.
     if departed:
         reason = f"{_some(departed)} left or lost touch"
+        if board.phase is Phase.RUNNING:
+            board = replace(board, orderly=all(_still_runs(seat, nodes) for seat in board.seats))
         board = replace(board, phase=Phase.STOPPING, cause=Cause.DEPARTURE, reason=reason)
     elif not blameless and (failures := board.failures(board.tally.generation)):
         first = failures[0]
         who = f"rank {first.rank} on {first.host}" if first.rank >= 0 else first.host
         reason = f"{who} {first.summary}"
         board = replace(board, phase=Phase.STOPPING, cause=Cause.FAILURE, reason=reason)
+        board = replace(board, orderly=False)
 
     if board.phase is Phase.RUNNING or any(
         seat.node in nodes and nodes[seat.node].entry.ticket <= seat.ticket for seat in board.seats
@@ -130,6 +133,12 @@ def _judge(board: Board, nodes: Sightings) -> Board:
         return board
     spent = board.cause is Cause.FAILURE and board.tally.restarts >= board.terms.max_restarts
     return replace(board, phase=Phase.FAILED if spent else Phase.GATHERING)
+
+
+def _still_runs(seat: Seat, nodes: Sightings) -> bool:
+    entry = nodes[seat.node].entry if seat.node in nodes else None
+    troubled = entry and entry.seated == seat.ticket and (entry.lapsed or entry.report)
+    return entry is not None and entry.ticket == seat.ticket and not troubled
 
 
 def _line_up(board: Board, nodes: Sightings) -> tuple[list[str], dict[str, str]]:

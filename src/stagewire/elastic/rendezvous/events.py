@@ -89,6 +89,8 @@ class Regroup:
     #: If set, this node has lost touch, and the others will go on without it. Its workers must be
     #: dead within so many seconds, whatever their grace period.
     within: float | None = None
+    #: Every member's workers still run, so together they can finish a step and save.
+    orderly: bool = False
 
 
 @dataclass(frozen=True)

@@ -135,7 +135,7 @@ class Node:
             if board := self.view.board:
                 self._follow(board, now)
             elif self._seated:
-                self._regroup(Cause.DEPARTURE, "the rendezvous was restarted")
+                self._regroup(Cause.DEPARTURE, "the rendezvous was restarted", orderly=True)
         dues = [self._keep_time(now) if not self._over else math.inf]
         if self._seated and now < self._lease.until:
             dues.append(self._lease.until)
@@ -205,7 +205,7 @@ class Node:
         entry, tally = self._entry, board.tally
         rank = board.ranks.get(self.name)
         if self._seated and entry.run != board.run:
-            self._regroup(Cause.DEPARTURE, "the rendezvous was restarted")
+            self._regroup(Cause.DEPARTURE, "the rendezvous was restarted", orderly=True)
         elif entry.run != board.run and (rank is not None or self._has_moved(board)):
             self._entry = entry = replace(entry, run=board.run)
             if rank is None and board.seats:
@@ -223,7 +223,8 @@ class Node:
         elif self._seated:
             if board.phase is not Phase.RUNNING or tally != entry.tally:
                 failures = board.failures(entry.tally.generation)
-                self._regroup(board.cause or Cause.DEPARTURE, board.reason, failures)
+                orderly = board.orderly and tally == entry.tally
+                self._regroup(board.cause or Cause.DEPARTURE, board.reason, failures, orderly)
         elif rank is not None and board.seats[rank].ticket == entry.ticket:
             if board.phase is Phase.STOPPING:  # It was over before this node heard of it.
                 self._declare(ticket=entry.ticket + 1)
@@ -297,10 +298,12 @@ class Node:
         self._entry = replace(self._entry, **changes)
         self._lease.hurry()
 
-    def _regroup(self, cause: Cause, reason: str, failures: tuple[Failure, ...] = ()) -> None:
+    def _regroup(
+        self, cause: Cause, reason: str, failures: tuple[Failure, ...] = (), orderly: bool = False
+    ) -> None:
         if not self._stopping and not self._entry.leaving:
             self._stopping = True
-            self._emit(Regroup(cause, reason, failures))
+            self._emit(Regroup(cause, reason, failures, orderly=orderly))
 
     def _lose(self, error: StagewireError) -> None:
         if not self._over and not self._entry.leaving:

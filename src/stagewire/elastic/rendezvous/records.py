@@ -110,6 +110,8 @@ class Board:
     refused: Mapping[str, str] = field(default_factory=dict)
     #: What nodes without a seat are waiting for. Nothing but messages depends on it.
     remark: str = ""
+    #: The latest generation to stop did so with all its workers running: for growth, or on notice.
+    orderly: bool = False
 
     @property
     def ended(self) -> bool:

@@ -1,0 +1,209 @@
+"""A `State`'s life in one process: from restoring, through its commits, to a stop or the end."""
+
+import os
+import signal
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import torch.distributed as dist
+
+from stagewire.checkpoints import CheckpointError
+from stagewire.elastic.heartbeat import progress
+from stagewire.elastic.state.background import Background
+from stagewire.elastic.state.choices import Label, Stamp
+from stagewire.elastic.state.holder import Holding
+from stagewire.elastic.state.items import Item
+from stagewire.elastic.state.peers import Peers
+from stagewire.elastic.state.recovery import Wishes, recover
+from stagewire.elastic.state.reports import Consensus, Reports
+from stagewire.elastic.state.slots import Shelf
+from stagewire.elastic.state.snapshot import Snapshots
+from stagewire.elastic.state.stopping import ExitHook, StopRequest
+from stagewire.elastic.terminal import say
+from stagewire.errors import ClosedError
+from stagewire.transport import Streams
+
+
+class Status(NamedTuple):
+    """The numbers are those of commits, which count from 1 across all restarts."""
+
+    commit: int
+    #: The newest that this generation has copied to other nodes, and the newest on the disk.
+    replicated: int | None
+    written: int | None
+    #: Where this process found its state: "memory", "disk", or None at the job's start.
+    resumed_from: str | None
+    path: Path | None
+
+
+class Committer:
+    def __init__(self, items: dict[str, Item], wishes: Wishes) -> None:
+        self.items = items
+        self._releases = self._is_busy = self._is_closed = False
+        with ExitStack() as undo:
+            self._holding = undo.enter_context(closing(Holding.connect(wishes.ordinal)))
+            self._shelf = shelf = Shelf(self._holding)
+            undo.callback(lambda: shelf.close(self._releases))
+            streams = _join(wishes.ordinal)
+            undo.callback(streams.close, "its State has closed")
+            self._peers = peers = Peers(streams)
+            self._start = start = recover(peers, self._holding, shelf, items, wishes, undo)
+
+            self._snapshots = undo.enter_context(closing(Snapshots(items, shelf)))
+            self._reports = Reports(streams)
+            self._stop = stop = undo.enter_context(closing(StopRequest()))
+            self._number, self._calls = start.stamp.number, start.calls
+            # What this call of `commit` will report.
+            self._stops, self._affordable = False, True
+            # When the last commit began and how long it took, and when `commit` was last called.
+            self._began = self._called = time.perf_counter()
+            self._pause = 0.0
+            # Under the present ranks, so that the last generation's slots can be reused. It also
+            # finds out now, and not after hours, what cannot be saved.
+            peers.on_all(lambda: self._take(self._number))
+            self._snapshots.finish()
+
+            self._holding.defer(stop.possible)
+            stop.listen()
+            self._background = Background(peers, shelf, start, wishes.write_every, stop.is_overdue)
+            undo.callback(ExitHook(self._at_exit).cancel)
+            self._resources = undo.pop_all()
+
+    def commit(self, every: int, overhead: float | None) -> None:
+        if self._is_closed or self._is_busy:
+            why = "has been closed" if self._is_closed else "failed in its last commit"
+            raise ClosedError(f"cannot commit: this State {why}")
+        progress()
+        self._is_busy = True
+        self._snapshots.finish()
+        before = self._consensus()
+        self._calls += 1
+        self._stops = stops = self._stop.since is not None
+        is_due = before.any_stops or (self._calls % every == 0 and before.affordable)
+
+        now = time.perf_counter()
+        next_call, self._called = 2 * now - self._called, now
+        if is_due:
+            self._began = now
+        self._affordable = overhead is None or self._pause <= overhead * (next_call - self._began)
+        if is_due:
+            self._take(self._number + 1)
+            self._pause = time.perf_counter() - now
+        else:
+            self._report()
+
+        if stops or before.any_stops:
+            self._snapshots.finish()
+            # A rank that has not heard of the stop has gone on. Then all stop at the next call.
+            if before.any_stops or self._consensus().all_stop:
+                if not is_due:
+                    self._take(self._number + 1)
+                self._leave()
+        self._is_busy = False
+
+    def status(self) -> Status:
+        start, background = self._start, self._background
+        source = start.source if start.stamp.number else None
+        path = start.directory.path if start.directory else None
+        return Status(self._number, background.replicated, background.written, source, path)
+
+    def close(self, *, keep: bool = True, abrupt: bool = False, resumes: bool = False) -> None:
+        """With `resumes`, the agent goes on holding the memory and the directory's lock."""
+        if self._is_closed:
+            return
+        directory, background = self._start.directory, self._background
+        with self._closing():
+            self._snapshots.finish()
+            background.finish(abrupt or self._is_busy, discard=not keep)
+            if not keep and directory and not self._peers.rank:
+                directory.remove()
+            if keep and directory and background.failure and not self._is_written:
+                raise CheckpointError(f"the last commit is not on the disk: {background.failure}")
+            if directory and not resumes:
+                directory.release(for_good=True)
+                self._releases = keep and self._is_written  # A restart would find it there.
+
+    def exit(self, error: BaseException | None) -> None:
+        """The script, or its `with` block, has ended."""
+        if self._is_closed:
+            return
+        if error is None:
+            self.close()
+        elif isinstance(error, SystemExit):
+            self.close(resumes=bool(error.code))
+        elif isinstance(error, KeyboardInterrupt) or not self._is_restarted_on_failure():
+            with suppress(CheckpointError):  # The script's own error is the one to show.
+                self.close(abrupt=True, resumes=True)
+            self._say_where()
+
+    @property
+    def _is_written(self) -> bool:
+        return (self._background.written or 0) == self._number
+
+    def _consensus(self) -> Consensus:
+        try:
+            return self._reports.read()
+        except ClosedError as error:  # The background thread has met the cause first.
+            raise self._background.failure or error from None
+
+    def _take(self, number: int) -> None:
+        rank, protected = self._peers.rank, self._shelf.protected
+        stamp = Stamp(self._start.stamp.epoch, number, self._start.stamp.token)
+        protected.complete = protected.newest
+
+        def completed() -> None:
+            protected.newest, self._number = stamp, number
+            self._report()
+
+        self._snapshots.take(Label(stamp, rank, self._peers.size, rank, self._calls), completed)
+
+    def _report(self) -> None:
+        self._reports.send(self._number, self._stops, self._affordable)
+
+    def _leave(self) -> None:
+        self._is_busy = False
+        try:
+            self.close(resumes=True)
+        except CheckpointError as error:
+            say(str(error))
+        else:
+            self._say_where()
+        raise SystemExit(128 + signal.SIGTERM)
+
+    @contextmanager
+    def _closing(self) -> Iterator[None]:
+        self._is_closed = True
+        with self._resources:
+            yield
+
+    def _is_restarted_on_failure(self) -> bool:
+        """Then the agent has it all, and a write would only delay the restart."""
+        if not self._holding.node or self._stop.since is not None:
+            return False
+        variables = "TORCHELASTIC_RESTART_COUNT", "TORCHELASTIC_MAX_RESTARTS"
+        used, allowed = (int(os.environ.get(name, 0)) for name in variables)
+        return used < allowed
+
+    def _say_where(self) -> None:
+        if not self._peers.rank and (status := self.status()).written:
+            say(f"commit {status.written} is in {status.path}")
+
+    def _at_exit(self) -> None:
+        error: BaseException | None = getattr(sys, "last_value", None)
+        if error and error.__traceback__ and error.__traceback__.tb_frame.f_back:
+            error = None  # It stopped short of the top: a notebook or a test runner caught it.
+        try:
+            self.exit(error)
+        except CheckpointError as failure:
+            say(str(failure))
+
+
+def _join(ordinal: int) -> Streams:
+    purpose = f"state {ordinal + 1}"
+    if "WORLD_SIZE" not in os.environ and dist.is_available() and dist.is_initialized():
+        return Streams.join(purpose, rank=dist.get_rank(), world_size=dist.get_world_size())
+    return Streams.join(purpose)
