@@ -87,7 +87,10 @@ def measure_sizes(
 
         with saved_tensors_hooks(hold, lambda tensor: tensor):
             outputs = trial.forward()
-        weights, buffers = storage_sizes(list(layer.parameters())), storage_sizes(list(layer.buffers()))
+        weights, buffers = (
+            storage_sizes(list(layer.parameters())),
+            storage_sizes(list(layer.buffers())),
+        )
         activations = storage_sizes(held + outputs)
         # An input is counted as the output of the layer that made it.
         for address in (*weights, *buffers, *storage_sizes(trial.inputs)):
