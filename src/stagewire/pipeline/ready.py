@@ -101,10 +101,12 @@ AnyBatch = Batch | ReadyBatch
 def _length(piece: Microbatch) -> int:
     """That of its target or else its first argument, which stands for its number of samples."""
     pending = [piece.target, *piece.args, *piece.kwargs.values()]
+    lengths = []
     while pending:
         value = pending.pop(0)
         if isinstance(value, list) or (isinstance(value, Tensor) and value.ndim):
-            return len(value)
+            lengths.append(len(value))
         if isinstance(value, tuple | dict):
             pending[:0] = value.values() if isinstance(value, dict) else value
-    return 1
+    # An empty target, such as an image's boxes, does not make an empty micro-batch.
+    return next(filter(None, lengths), 0) if lengths else 1

@@ -1,5 +1,6 @@
 """Lets a model run on a few samples, for a check, with as little trace of it as possible."""
 
+import copy
 import sys
 import threading
 import weakref
@@ -26,7 +27,7 @@ _rehearsals = 0
 
 @contextmanager
 def rehearsing(model: nn.Module, *, with_graph: bool, is_large: bool) -> Iterator[None]:
-    """Eval mode. Small persistent buffers get their values back afterwards.
+    """Eval mode. Small persistent buffers and extra state get their values back afterwards.
 
     A model that is only ever trained may count on having a graph, as to register a hook. Where the
     rehearsal `is_large` beside a micro-batch, that graph keeps only its latest tensors.
@@ -37,6 +38,8 @@ def rehearsing(model: nn.Module, *, with_graph: bool, is_large: bool) -> Iterato
         for module in model.modules():
             undo.callback(setattr, module, "training", module.training)
             module.training = False
+            if _has_extra_state_here(module):
+                undo.callback(module.set_extra_state, copy.deepcopy(module.get_extra_state()))
             for name, buffer in module._buffers.items():
                 is_state = name not in module._non_persistent_buffers_set
                 if is_state and buffer is not None and not isinstance(buffer, Hollow):
@@ -59,6 +62,13 @@ def coarsest_epsilon(model: nn.Module, device: torch.device) -> float:
     if torch.backends.mkldnn.matmul.fp32_precision == "bf16":  # type: ignore[attr-defined]
         dtypes.add(torch.bfloat16)
     return max((torch.finfo(dtype).eps for dtype in dtypes if dtype.is_floating_point), default=0.0)
+
+
+def _has_extra_state_here(module: nn.Module) -> bool:
+    methods = "get_extra_state", "set_extra_state"
+    if any(getattr(type(module), name) is getattr(nn.Module, name) for name in methods):
+        return False
+    return not any(isinstance(t, Hollow) for t in (*module.parameters(), *module.buffers()))
 
 
 def _restore(module: nn.Module, name: str, buffer: Tensor, was: Tensor | int) -> None:

@@ -5,6 +5,7 @@ import os
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -32,6 +33,7 @@ from stagewire.pipeline.errors import Refusal
 from stagewire.pipeline.exports import check_directory, exports
 from stagewire.pipeline.group import Group
 from stagewire.pipeline.refusing import SHARING, on_all, open_on_all
+from stagewire.pipeline.reshaped import Place, Reshaped
 from stagewire.pipeline.weight import Weight
 from stagewire.transport import Streams
 
@@ -73,6 +75,8 @@ class Storage:
             for slot in self._slots.values()
         }
         self._held = [slot for slot, stages in self._stages.items() if group.stage in stages]
+        kept = {Place(slot.path, slot.attribute): stages for slot, stages in self._stages.items()}
+        self._reshaped = Reshaped(model, group, partial(_keepers, kept, layers or {}, group))
         self._parameters = [w.tensor for w in parameters if group.stage in w.stages]
         saved_names = {id(slot.weight): slot.names[0] for slot in self._held}
         self._names = {
@@ -89,9 +93,12 @@ class Storage:
         optimizers = self._begin("save", optimizer)
         parts: dict[str, Part] = {}
         drafts: list[Draft] = []
+        reshaped = self._reshaped.find()
 
         def offer() -> tuple[str | None, dict[tuple[str, str], int]]:
-            parts.update(self._parts(optimizers, steps))
+            parts.update(self._with(reshaped)._parts(optimizers, steps))
+            if reshaped:
+                parts["model"].about["reshaped"] = sorted(place.name for place in reshaped)
             if group.rank == 0:
                 drafts.append(stack.enter_context(Draft(directory)))
                 check_directory(self._model, drafts[0])
@@ -130,6 +137,7 @@ class Storage:
         group, optimizers = self._group, self._begin("load", optimizer)
         opened: list[Checkpoint] = []
         changes: list[Callable[[], None]] = []
+        found = self._reshaped.find()
 
         def open_() -> str:
             opened.append(stack.enter_context(Checkpoint(Path(path).expanduser())))
@@ -137,8 +145,11 @@ class Storage:
 
         def prepare() -> int | None:
             model = ItemReader(opened[0], "model", torch_modules.KIND)
-            check_names(self._slots.values(), model)
-            changes.append(prepare_slots(self._held, model))
+            reshaped = self._reshaped.as_saved(found, model)
+            check_names(self._with(reshaped)._slots.values(), model)
+            fixed = [slot for slot in self._held if (slot.path, slot.attribute) not in reshaped]
+            changes.append(prepare_slots(fixed, model))
+            changes.append(self._reshaped.prepare(reshaped, model))
             for item, each in optimizers.items():
                 saved = ItemReader(opened[0], item, torch_optimizers.KIND)
                 changes.append(prepare_optimizer(each, self._names, group.stage, saved))
@@ -163,8 +174,24 @@ class Storage:
             raise Refusal("every rank must pass the same ranks to state_dict")
         if not set(chosen) <= set(everyone):
             raise Refusal(f"state_dict got ranks={chosen}, but they go from 0 to {group.size - 1}")
+        return self._with(self._reshaped.find())._gather(chosen)
 
-        values = {}
+    def _with(self, reshaped: Mapping[Place, bool]) -> "Storage":
+        """A view in which those of these buffers that have a value have a slot, and no others."""
+        if not reshaped:
+            return self
+        view = copy.copy(self)
+        view._slots = {k: self._slots.get(k, s) for k, s in self._reshaped.slots(reshaped).items()}
+        view._stages = {
+            slot: self._stages.get(slot)
+            or self._reshaped.stages_of(Place(slot.path, slot.attribute))
+            for slot in view._slots.values()
+        }
+        view._held = [slot for slot, stages in view._stages.items() if self._group.stage in stages]
+        return view
+
+    def _gather(self, chosen: Sequence[int]) -> dict[str, Any]:
+        group, values = self._group, {}
         for slot in self._stages:
             readers = {rank for rank in chosen if self._source(slot, rank) == group.rank}
             if readers:
@@ -234,6 +261,15 @@ class Storage:
         for device in {parameter.device for parameter in self._parameters}:
             if device.type == "cuda":
                 torch.cuda.synchronize(device)
+
+
+def _keepers(
+    known: Mapping[Place, tuple[int, ...]], layers: Mapping[str, int], group: Group, place: Place
+) -> tuple[int, ...]:
+    first = _stage_of(place.path, layers, group)
+    is_in_layer = any(f"{place.path}.".startswith(f"{layer}.") for layer in layers)
+    others = [] if is_in_layer else [stage for stage in range(group.stages) if stage != first]
+    return known.get(place, (first, *others))
 
 
 def _stage_of(module: str, layers: Mapping[str, int], group: Group) -> int:

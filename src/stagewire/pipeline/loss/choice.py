@@ -89,10 +89,10 @@ class Loss:
         return FirstCall(batch, self._findings[batch.form()], epsilon, is_own=is_own, judges=judges)
 
     def probe_again(self, batch: Batch) -> list[Call]:
-        return [batch.call_on(rows) for rows in mixing_rows(probe_rows(batch)[2])]
+        return [batch.call_on(rows) for rows in mixing_rows(probe_rows(batch)[2], batch.samples)]
 
     def checking_again(self, batch: Batch, epsilon: float) -> Collector:
-        return Mixing(mixing_rows(probe_rows(batch)[2]), epsilon, self._notices)
+        return Mixing(mixing_rows(probe_rows(batch)[2], batch.samples), epsilon, self._notices)
 
     def forget(self, batch: Batch) -> None:
         """The probe refused this form of call, and must do so again."""

@@ -22,6 +22,7 @@ Axes = list[tuple[int, ...] | None]
 
 # Only what comes out alike this often is taken to be free of chance.
 _REPEATS = 3
+_COMPANIONS = 6
 _TOO_MANY_OUTCOMES = 4
 
 
@@ -93,9 +94,10 @@ def _is_plain(tensor: Tensor) -> bool:
     return type(tensor) is Tensor and tensor.layout is torch.strided and not tensor.is_nested
 
 
-def mixing_rows(rows: list[int]) -> list[list[int]]:
-    """All of `rows`, the same backwards, and the first of them after each."""
-    return [rows, rows[::-1], *([other, rows[0]] for other in rows)] * _REPEATS
+def mixing_rows(rows: list[int], samples: int) -> list[list[int]]:
+    """All of `rows`, the same backwards, and the batch's first row after each of some others."""
+    others = [i * samples // _COMPANIONS for i in range(_COMPANIONS)]
+    return [rows, rows[::-1], *([other, 0] for other in others)] * _REPEATS
 
 
 class Mixing(_Experiment):
