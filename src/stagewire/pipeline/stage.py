@@ -24,7 +24,7 @@ from stagewire.pipeline.hollow import hollow_out
 from stagewire.pipeline.initial import give_values
 from stagewire.pipeline.layout import Layout, Wishes, lay_out
 from stagewire.pipeline.layout.layers import is_compiled
-from stagewire.pipeline.randomness import drawing_from, own_python_numbers, own_random_numbers
+from stagewire.pipeline.randomness import drawing_from, own_random_numbers
 from stagewire.pipeline.replay import Relay, ReplayChunk
 from stagewire.pipeline.weight import Weight
 
@@ -98,7 +98,7 @@ class Stage:
             if self._relay is None:
                 yield
             else:
-                with own_python_numbers(), self._relay.running():
+                with self._relay.running():
                     yield
 
     def close(self, reason: str) -> None:
