@@ -165,7 +165,8 @@ def test_gpus_are_counted_by_the_driver(launch, tmp_path):
     (tmp_path / "driver.c").write_text("""
         #include <stdlib.h>
         int cuInit(unsigned flags) { return atoi(getenv("GPUS")) ? 0 : 100; }
-        int cuDeviceGetCount(int *count) { *count = atoi(getenv("GPUS")); return 0; }
+        int cuDeviceGet(int *device, int index) { return index < atoi(getenv("GPUS")) ? 0 : 101; }
+        int cuDeviceGetPCIBusId(char *text, int size, int device) { *text = '0'; return 0; }
     """)
     compiler = ["cc", "-shared", "-fPIC", "-o", "libcuda.so.1", "driver.c"]
     subprocess.run(compiler, cwd=tmp_path, check=True)
@@ -195,7 +196,7 @@ def test_on_one_node_the_agent_imports_neither_torch_nor_grpc():
     packages = {parts[0] for parts in modules if "cython" not in parts[0]}
     assert packages - sys.stdlib_module_names <= {"stagewire", "msgpack"}
     layers = {parts[1] for parts in modules if parts[0] == "stagewire" and parts[1:]}
-    assert layers <= {"elastic", "errors", "launcher", "secret"}
+    assert layers <= {"elastic", "errors", "launcher", "secret", "text"}
 
 
 @pytest.mark.parametrize(

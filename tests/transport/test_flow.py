@@ -146,15 +146,16 @@ class Relay:
 
 def test_a_small_message_passes_a_large_one():
     with closing(Relay()) as relay:
-        arrivals = [in_thread(relay.receiver.get, tag, PATIENCE) for tag in (0, 1)]
+        # This endpoint has no worker to take the link over, so the first reader is the last to go.
+        arrival = in_thread(relay.receiver.get, 0, PATIENCE)
         large = in_thread(relay.sender.put, 0, pack(np.ones(LARGE, np.uint8)), PATIENCE)
         relay.move_until(lambda: relay.moved > MIB)
         relay.sender.put(1, pack("small"), PATIENCE)
         relay.move_until(lambda: relay.moved > 4 * MIB)
-        assert unpack(arrivals[1].result(PATIENCE)) == "small"
+        assert unpack(relay.receiver.get(1, PATIENCE)) == "small"
         assert not large.done()
-        in_thread(relay.move_until, arrivals[0].done)
-        assert unpack(arrivals[0].result(PATIENCE)).all()
+        in_thread(relay.move_until, arrival.done)
+        assert unpack(arrival.result(PATIENCE)).all()
 
 
 def test_a_deadline_ends_a_send_that_is_still_making_progress(pair):
