@@ -6,7 +6,6 @@
 
 #include <sys/uio.h>
 
-#include <functional>
 #include <optional>
 #include <span>
 
@@ -50,21 +49,18 @@ class Channel {
 
 class Carrier {
  public:
-  using Arrived = std::function<void(Buffer)>;
-
   virtual ~Carrier() = default;
 
-  // Captures `source`, or queues its capture on source.stream. Returns nothing to decline it.
+  // Captures `source`. Returns nothing to decline it.
   virtual std::optional<uint64_t> send(const Source& source) = 0;
-  // Redeems a ticket. Calls `arrived` once: now, or later from any thread. `arrived` never blocks
-  // and never calls the carrier, so it may be called under the carrier's own locks.
-  virtual void receive(uint64_t ticket, size_t size, Device device, Arrived arrived) = 0;
+  // Redeems a ticket.
+  virtual Buffer receive(uint64_t ticket, size_t size) = 0;
   // Bytes that were sent and that the peer has not taken over yet; none after close().
   virtual uint64_t undelivered() const = 0;
 
   // Gives back memory that has been unused since before `time`.
   virtual void trim(Time time) = 0;
-  // The link has failed. Transfers under way are dropped, and `arrived` need not be called.
+  // The link has failed. Transfers under way are dropped.
   virtual void close() = 0;
 };
 

@@ -1,12 +1,10 @@
 #include "channel/shared_carrier.h"
 
-#include "error.h"
-
 namespace stagewire {
 
 std::optional<uint64_t> SharedCarrier::send(const Source& source) {
   // A block takes whole pages, and less than a page is cheaper to pass through the ring.
-  if (source.device.type != Device::kCpu || source.size < page_size()) return std::nullopt;
+  if (source.size < page_size()) return std::nullopt;
   std::byte* block = out_->allocate(source.size);
   if (!block) return std::nullopt;
   source.grid.empty() ? copier_.copy(block, source.data, source.size) : source.copy_to(block);
@@ -14,8 +12,7 @@ std::optional<uint64_t> SharedCarrier::send(const Source& source) {
   return uint64_t(block - out_->region().arena().data());
 }
 
-void SharedCarrier::receive(uint64_t ticket, size_t size, Device device, Arrived arrived) {
-  require(device.type == Device::kCpu, "a tensor in shared memory is not on the CPU");
+Buffer SharedCarrier::receive(uint64_t ticket, size_t size) {
   Buffer buffer = in_->adopt(ticket, size);
   // A process that hoards tensors pays a second copy, rather than run out of mappings.
   if (Leases::count_in_process() > Leases::kMostInProcess) {
@@ -23,7 +20,7 @@ void SharedCarrier::receive(uint64_t ticket, size_t size, Device device, Arrived
     Source{buffer.data(), size}.copy_to(copy.data());
     buffer = std::move(copy);
   }
-  arrived(std::move(buffer));
+  return buffer;
 }
 
 uint64_t SharedCarrier::undelivered() const {

@@ -17,7 +17,7 @@ class SharedCarrier final : public Carrier {
       : out_(std::move(out)), in_(std::move(in)), pool_(std::move(pool)) {}
 
   std::optional<uint64_t> send(const Source& source) override;
-  void receive(uint64_t ticket, size_t size, Device device, Arrived arrived) override;
+  Buffer receive(uint64_t ticket, size_t size) override;
   uint64_t undelivered() const override;
   void trim(Time time) override;
   void close() override;

@@ -115,11 +115,9 @@ void Endpoint::monitor() {
       hub_->pool->trim(time - BlockCache::kLongestStay);
     }
     auto [tick_again, links_unread] = hub_->scheduler.supervise();
-    const bool late_arrival = hub_->late_arrival.exchange(false);
     Time next = next_beat;
     for (const auto& link : links()) {
       if (links_unread && !link->watch().held()) link->pump();
-      if (late_arrival) link->deliver_late_arrivals();
       if (beating) link->heartbeat(beat, longest_silence_);
       tick_again |= link->flush() > 0;
       next = std::min(next, link->expire_calls(time));

@@ -20,7 +20,6 @@ struct Hub {
   const Epoll epoll;
   const Bell leader_bell;
   Alarm alarm;
-  std::atomic<bool> late_arrival = false;  // a carrier has completed a message on some link
   Scheduler scheduler;
   const std::shared_ptr<PrivatePool> pool = std::make_shared<PrivatePool>();
 };

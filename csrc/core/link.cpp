@@ -26,10 +26,7 @@ Link::Link(std::shared_ptr<Hub> hub, uint64_t key, std::string peer, Route route
       route_(std::move(route)),
       watch_(*route_.channel),
       writer_(*route_.channel, route_.carriers, *hub_->pool),
-      reader_(*route_.channel, route_.carriers, *hub_->pool, [hub = hub_] {
-        hub->late_arrival = true;
-        hub->alarm.set_by(now());
-      }) {}
+      reader_(*route_.channel, route_.carriers, *hub_->pool) {}
 
 // Calls
 

@@ -65,7 +65,6 @@ class Link : public std::enable_shared_from_this<Link> {
 
   // For the endpoint's threads.
   bool pump();  // reads what has come, without waiting; returns whether anything had
-  void deliver_late_arrivals();
   bool midway() const { return midway_.load(std::memory_order_relaxed); }
   bool failed() const { return failed_.load(std::memory_order_acquire); }
   // How long to poll for the next message. After a large one, the answer takes longer to write.

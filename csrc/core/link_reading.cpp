@@ -30,11 +30,6 @@ bool Link::pump() {
   return lock && read_some();
 }
 
-void Link::deliver_late_arrivals() {
-  std::lock_guard lock(reading_);
-  read_some();
-}
-
 bool Link::read_some() {
   if (failed()) return false;
   size_t total = 0;

@@ -19,17 +19,6 @@ std::span<std::byte> bytes_of(Header& header) {
 
 }  // namespace
 
-// The tensors that carriers bring for one message. It outlives the message if that is abandoned.
-struct Reader::Carried {
-  explicit Carried(std::function<void()> late_arrival) : late_arrival(std::move(late_arrival)) {}
-
-  const std::function<void()> late_arrival;
-  std::mutex mutex;
-  std::vector<std::pair<size_t, Buffer>> arrived;
-  size_t expected = 0;
-  bool awaited = false;  // pop() has found the message incomplete
-};
-
 struct Reader::Assembly {
   enum class Piece { header, payload, tensor_header, bytes };
 
@@ -37,12 +26,11 @@ struct Reader::Assembly {
   Piece piece = Piece::header;
   std::span<std::byte> wanted = bytes_of(message->header);  // the rest of `piece`; never empty
   TensorHeader tensor{};
-  std::shared_ptr<Carried> carried;
 };
 
 Reader::Reader(Channel& channel, std::span<const std::unique_ptr<Carrier>> carriers,
-               PrivatePool& pool, std::function<void()> late_arrival)
-    : channel_(channel), carriers_(carriers), pool_(pool), late_arrival_(std::move(late_arrival)) {}
+               PrivatePool& pool)
+    : channel_(channel), carriers_(carriers), pool_(pool) {}
 
 Reader::~Reader() = default;
 
@@ -90,7 +78,8 @@ void Reader::advance(size_t size) {
   while (current_->wanted.empty()) {
     if (next_piece(*current_)) continue;
     require(!fragment_left_, "a fragment is longer than its message");
-    finished_.push_back(std::move(current_));
+    finished_.push_back(std::move(current_->message));
+    current_ = nullptr;
     return;
   }
   if (!fragment_left_) paused_[fragment_.message] = std::move(current_);
@@ -135,39 +124,18 @@ void Reader::begin_tensor(Assembly& assembly) {
   Message& message = *assembly.message;
   require(header.size <= kLargestTensor, "a tensor is larger than 1 TiB");
   require(header.carrier <= carriers_.size(), "a tensor names no known carrier");
+  require(header.device.type == Device::kCpu, "a tensor is not on the CPU");
   message.cost += kOverhead + header.size;
-  if (!header.carrier) {
-    require(header.device.type == Device::kCpu, "a tensor sent as bytes is not on the CPU");
+  if (header.carrier) {
+    message.tensors.push_back(carriers_[header.carrier - 1]->receive(header.ticket, header.size));
+  } else {
     assembly.wanted = message.tensors.emplace_back(pool_.allocate(header.size)).bytes();
-    return;
   }
-  if (!assembly.carried) assembly.carried = std::make_shared<Carried>(late_arrival_);
-  ++assembly.carried->expected;
-  const size_t index = message.tensors.size();
-  message.tensors.emplace_back();
-  carriers_[header.carrier - 1]->receive(
-      header.ticket, header.size, header.device,
-      [index, carried = assembly.carried](Buffer buffer) {
-        std::unique_lock lock(carried->mutex);
-        carried->arrived.emplace_back(index, std::move(buffer));
-        const bool late = carried->awaited && carried->arrived.size() == carried->expected;
-        lock.unlock();
-        if (late) carried->late_arrival();
-      });
 }
 
 MessagePtr Reader::pop() {
   if (finished_.empty()) return nullptr;
-  Assembly& assembly = *finished_.front();
-  if (Carried* carried = assembly.carried.get()) {
-    std::lock_guard lock(carried->mutex);
-    carried->awaited = true;
-    if (carried->arrived.size() < carried->expected) return nullptr;
-    for (auto& [index, buffer] : carried->arrived) {
-      assembly.message->tensors[index] = std::move(buffer);
-    }
-  }
-  MessagePtr message = std::move(assembly.message);
+  MessagePtr message = std::move(finished_.front());
   finished_.pop_front();
   return message;
 }

@@ -3,8 +3,6 @@
 #pragma once
 
 #include <deque>
-#include <functional>
-#include <mutex>
 #include <unordered_map>
 
 #include "channel/channel.h"
@@ -13,13 +11,10 @@
 
 namespace stagewire {
 
-// Used by one thread at a time. Only carriers may complete tensors from other threads.
+// Used by one thread at a time.
 class Reader {
  public:
-  // `late_arrival` is called when a carrier completes a message after it was read, to have pop()
-  // called again. That is on the carrier's thread, perhaps after this reader has been destroyed.
-  Reader(Channel& channel, std::span<const std::unique_ptr<Carrier>> carriers, PrivatePool& pool,
-         std::function<void()> late_arrival);
+  Reader(Channel& channel, std::span<const std::unique_ptr<Carrier>> carriers, PrivatePool& pool);
   ~Reader();
 
   // Reads once, without waiting. Returns the number of bytes that came.
@@ -32,7 +27,6 @@ class Reader {
 
  private:
   struct Assembly;
-  struct Carried;
 
   void parse(std::span<const std::byte> bytes);
   void begin_fragment();
@@ -44,14 +38,13 @@ class Reader {
   Channel& channel_;
   const std::span<const std::unique_ptr<Carrier>> carriers_;
   PrivatePool& pool_;
-  const std::function<void()> late_arrival_;
 
   FragmentHeader fragment_{};
   size_t header_bytes_ = 0;  // of `fragment_`, while between fragments
   size_t fragment_left_ = 0;
   std::unique_ptr<Assembly> current_;  // set exactly while fragment_left_ > 0
   std::unordered_map<uint32_t, std::unique_ptr<Assembly>> paused_;
-  std::deque<std::unique_ptr<Assembly>> finished_;
+  std::deque<MessagePtr> finished_;
   std::byte staging_[32 << 10];
 };
 

@@ -144,15 +144,12 @@ class Writer::Cutter {
   void begin_tensor() {
     const Source& tensor = tensors_.front();
     tensors_ = tensors_.subspan(1);
-    TensorHeader header{tensor.size, 0, 0, tensor.device};
+    TensorHeader header{tensor.size, 0, 0, Device{}};
     for (size_t i = 0; i < writer_.carriers_.size() && !header.carrier; ++i) {
       if (const auto ticket = writer_.carriers_[i]->send(tensor)) {
         header.ticket = *ticket;
         header.carrier = uint32_t(i + 1);
       }
-    }
-    if (!header.carrier && tensor.device.type != Device::kCpu) {
-      throw std::invalid_argument("no carrier takes a tensor on this device; move it to the CPU");
     }
     fragment_.add(bytes_of(header));
     if (header.carrier) return;

@@ -1,4 +1,4 @@
-// A tensor as the transport sees it: bytes on a device, and the point from which they are valid.
+// A tensor as the transport sees it: bytes in the host's memory.
 #pragma once
 
 #include <cstddef>
@@ -16,16 +16,6 @@ struct Device {
   uint16_t index = 0;
 };
 
-// A queue of work on a device, such as a CUstream. Null on the CPU, where work is done at once.
-using Stream = void*;
-
-// A point in a device's work, before which a buffer must not be touched. Null means "already".
-class Event {
- public:
-  virtual ~Event() = default;
-  virtual void make_wait(Stream stream) const = 0;
-};
-
 // Memory to send. The sender keeps it alive and unchanged until the send returns.
 struct Source {
   struct Axis {
@@ -37,9 +27,6 @@ struct Source {
   size_t size = 0;
   // A view with gaps is a grid of contiguous runs, outermost axis first. Empty: a single run.
   std::vector<Axis> grid = {};
-  Device device = {};
-  Stream stream = nullptr;
-  std::shared_ptr<const Event> ready = nullptr;
 
   // Packs the `size` visible bytes into `out`.
   void copy_to(std::byte* out) const;
@@ -64,9 +51,6 @@ class Buffer {
   std::byte* data() const { return memory_.get(); }
   size_t size() const { return memory_ ? memory_.get_deleter().size : 0; }
   std::span<std::byte> bytes() const { return {data(), size()}; }
-
-  Device device = {};
-  std::shared_ptr<const Event> ready = nullptr;
 
  private:
   struct Release {

@@ -142,7 +142,7 @@ nb::object import_tensor(const Layout& layout, Buffer buffer) {
   };
   // torch copies the shape and the strides before it returns.
   const DlTensor view{buffer.data(),
-                      {buffer.device.type, buffer.device.index},
+                      {Device::kCpu, 0},
                       layout.head.ndim,
                       layout.head.dtype,
                       const_cast<int64_t*>(layout.shape),
