@@ -170,7 +170,7 @@ def test_with_a_map(mapped, scenario):
         wait_all_gives_results_that_are_ready,
     ],
 )
-def test_what_the_stand_in_lacks(mapped, scenario):
+def test_what_needs_a_real_card(mapped, scenario):
     mapped.run(scenario)
 
 

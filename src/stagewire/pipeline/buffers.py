@@ -38,7 +38,7 @@ class Buffers:
         copies = group.copies_of(group.stage)
         if group.replica == 0:
             tensors = [buffer.now()[0] for buffer in self._replicated]
-            values = [None if tensor is None else tensor.detach().cpu() for tensor in tensors]
+            values = [None if tensor is None else tensor.detach() for tensor in tensors]
             group.broadcast(values, group.rank, copies)
         else:
             for buffer, value in zip(

@@ -22,8 +22,10 @@ from torch import Tensor
 from torch._C._distributed_c10d import ProcessGroupGloo, Store
 
 from stagewire.errors import CallTimeoutError, PeerError
+from stagewire.pipeline.devices import adopt_thread
 from stagewire.pipeline.errors import PipelineError
 from stagewire.pipeline.group import Group, Tag
+from stagewire.pipeline.stream import Stream, current_stream
 from stagewire.transport import Streams
 
 _FOR_EVER = timedelta(days=3650)
@@ -92,7 +94,8 @@ class Collectives:
 
     def __init__(self, group: Group, device: torch.device) -> None:
         """Joint among the replicas of this stage."""
-        self._runner = runner = _Runner(Peers(group.streams, group.copies_of(group.stage)))
+        self._device = device
+        self._runner = runner = _Runner(Peers(group.streams, group.copies_of(group.stage)), device)
         self.close = weakref.finalize(self, runner.stop)
         try:
             self.start(lambda peers: peers.connect(device))
@@ -102,7 +105,8 @@ class Collectives:
             raise
 
     def start(self, job: Job) -> None:
-        self._runner.jobs.put(job)
+        """Its work on a GPU joins the caller's stream, which has made the gradients."""
+        self._runner.jobs.put((job, current_stream(self._device)))
 
     def wait(self) -> None:
         """Return once every replica has finished its jobs, or raise."""
@@ -133,9 +137,9 @@ class Collectives:
 class _Runner:
     """The thread. It does not refer to its `Collectives`, whose end therefore ends it."""
 
-    def __init__(self, peers: Peers) -> None:
-        self.peers = peers
-        self.jobs: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
+    def __init__(self, peers: Peers, device: torch.device) -> None:
+        self.peers, self._device = peers, device
+        self.jobs: queue.SimpleQueue[tuple[Job, Stream] | None] = queue.SimpleQueue()
         self.news: queue.SimpleQueue[None] = queue.SimpleQueue()
         self.failure: BaseException | None = None
         self._thread = threading.Thread(target=self._run, name="stagewire-replicas", daemon=True)
@@ -149,10 +153,12 @@ class _Runner:
 
     def _run(self) -> None:
         try:
+            adopt_thread(self._device)
             with torch.no_grad():
-                while (job := self.jobs.get()) is not None:
-                    job(self.peers)
-                    del job
+                while (task := self.jobs.get()) is not None:
+                    with task[1].use():
+                        task[0](self.peers)
+                    del task
         except BaseException as error:
             self.failure = error
             self.news.put(None)
@@ -179,7 +185,7 @@ class _Store(Store):
 
 
 def _backend_for(device: torch.device, store: Store, rank: int, size: int, host: str) -> Any:
-    """The one place that chooses a backend. Gloo serves CPU and CUDA tensors."""
+    """The one place that chooses a backend. Unlike NCCL, Gloo lets ranks share a card."""
     if device.type not in ("cpu", "cuda"):
         raise PipelineError(f"replicas cannot sum gradients on {device.type} devices")
     gloo: Any = ProcessGroupGloo

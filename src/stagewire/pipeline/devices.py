@@ -1,7 +1,8 @@
-"""Chooses the device that a rank's layers run on."""
+"""Chooses the device that a rank's layers run on, and brings threads and values to it."""
 
 import os
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import chain
 from typing import Any
 
@@ -32,9 +33,37 @@ def choose_device(wanted: torch.device | str | int | None, model: nn.Module) -> 
     return device
 
 
-def making_current(device: torch.device) -> AbstractContextManager[Any]:
-    """So that a layer's `.cuda()` means its own card."""
-    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
+@contextmanager
+def making_current(device: torch.device) -> Iterator[None]:
+    """So that a layer's `.cuda()` means its own card, and backward passes stay on this thread.
+
+    Autograd's own thread would recompute layers without this one's state, and each of the many
+    short passes of a split backward would wait for it to wake.
+    """
+    if device.type != "cuda":
+        yield
+        return
+    with torch.cuda.device(device), torch.autograd.set_multithreading_enabled(False):
+        yield
+
+
+def adopt_thread(device: torch.device) -> None:
+    """A new thread is on the first card, and would leave a context there as it changed streams."""
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+
+
+def move_loss(loss_fn: object, device: torch.device) -> None:
+    """Such as its class weights. Call it once any of the model's own weights are in place."""
+    if device.type != "cuda" or not isinstance(loss_fn, nn.Module):
+        return
+    for parameter in loss_fn.parameters():
+        if parameter.device != device:
+            parameter.data = parameter.data.to(device)
+    for module in loss_fn.modules():
+        for name, buffer in module._buffers.items():
+            if buffer is not None and buffer.device != device:
+                module._buffers[name] = buffer.to(device)
 
 
 def moved(values: tuple[Any, ...], device: torch.device) -> Any:

@@ -131,6 +131,15 @@ class Group:
         self.broadcast(value, self.rank, ranks)
         return [value if peer == self.rank else self.broadcast(None, peer) for peer in ranks]
 
+    def confirm(self) -> None:
+        """Joint. Returns only if no rank has computed with a tensor that was never filled.
+
+        A GPU may be handed its input before the sender's has produced it. If that sender dies, the
+        rubbish spreads to ranks that never heard from it, so every rank must vouch for its own.
+        """
+        self.streams.confirm()
+        self.gather(None)
+
     def close(self, reason: str) -> None:
         if self._closed_because is None:
             self._closed_because = reason

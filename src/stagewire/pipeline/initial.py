@@ -64,6 +64,9 @@ def give_values(
     for tensor in (weight.tensor for weight in held):
         if (moved := tensor.detach().to(device)).device != tensor.device:
             _replace(tensor, moved)
+    for module in model.modules() if device.type == "cuda" else ():
+        if isinstance(module, nn.RNNBase):
+            module.flatten_parameters()  # As `to` does. cuDNN would warn, and copy at every call.
 
 
 def _attributes(model: nn.Module, weights: Sequence[Weight], group: Group) -> list[Weight]:
@@ -156,6 +159,7 @@ def _make_equal(sources: Mapping[str, tuple[Weight, int]], group: Group) -> None
             if name in theirs and rank != source and (wanted is None or theirs[name] != wanted)
         ]
         if group.rank == source and behind:
+            # Through the host: a card may have no room for a weight twice.
             group.broadcast(tensor.detach().cpu(), source, among=behind)
         elif group.rank in behind:
             value = group.broadcast(None, source)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from stagewire.checkpoints.torch_shares import Share
 from stagewire.pipeline.checkpoint import check_mode, count_checkpointed
 from stagewire.pipeline.costs import merge
-from stagewire.pipeline.devices import choose_device
+from stagewire.pipeline.devices import choose_device, making_current, move_loss
 from stagewire.pipeline.errors import Refusal
 from stagewire.pipeline.group import Group
 from stagewire.pipeline.layout import Wishes
@@ -101,6 +101,8 @@ class Pipeline:
             settings = [f"{microbatches=}", f"{schedule=}", f"{memory=}", f"{replicas=}"]
             given = [f"loss_fn: {loss_fn is not None}", f"sample: {sample is not None}"]
             check_same_everywhere(everyone, [*settings, f"{batches=}", *given, device.type])
+            if device.type == "cuda":
+                streams.use_device(device)
 
         self._group = group = Group(streams, replicas)
         with group.operation("Pipeline()"):
@@ -109,6 +111,7 @@ class Pipeline:
             self._loss = Loss(loss_fn, normalizer, gather if replicas > 1 else None, traits)
             wishes = Wishes(split, sample, schedule, microbatches, memory, device)
             self._stage = stage = Stage(model, group, wishes, weights, watch_loss=loss_fn is None)
+            move_loss(loss_fn, device)
             self._layout = layout = stage.layout
             costs = merge([cost for _, cost in layout.runs], layout.cuts)
             self._planner = Planner(schedule, layout.placement, costs, memory)
@@ -216,7 +219,7 @@ class Pipeline:
             except (TypeError, ValueError) as error:
                 self._group.decline("clip_grad_norm_", error)
             self._group.agree(f"clip_grad_norm_({max_norm}, {norm_type})")
-            norm = self._stage.gradients.norm(norm_type)
+            norm = self._stage.gradients.norm(norm_type).to(self._device)
             if error_if_nonfinite and not norm.isfinite():
                 raise Refusal(f"cannot clip gradients whose norm is {norm.item()}")
         nn.utils.clip_grads_with_norm_(list(self.parameters()), max_norm, norm)
@@ -257,7 +260,7 @@ class Pipeline:
     def report(self) -> Report:
         """Where the time and the memory of the last step went. Joint."""
         layout = self._layout
-        with self._group.operation("report"):
+        with self._group.operation("report"), making_current(self._device):
             self._group.agree("report")
             if self._stopwatch is None:
                 raise Refusal("there is nothing to report yet: call step first")

@@ -82,13 +82,14 @@ class Runner:
             batch = self._batch(*moved((given,), self._device))
         if isinstance(batch, Batch):
             self._probe(batch, seed, for_output=not needs_samples)
-        if not watch.objects:
-            yield Work(batch, Calls(batch.calls), seed)
-            return
-        yield Work(batch, Calls(partial(watch.following, batch.calls)), seed)
-        among = self._stages if self._per_replica else None
-        for name in set().union(*group.gather(watch.changed(), among)):
-            self._stale.add(watch.objects[name])
+        calls = partial(watch.following, batch.calls) if watch.objects else batch.calls
+        yield Work(batch, Calls(calls), seed)
+        if self._device.type == "cuda":
+            group.confirm()
+        if watch.objects:
+            among = self._stages if self._per_replica else None
+            for name in set().union(*group.gather(watch.changed(), among)):
+                self._stale.add(watch.objects[name])
 
     def forward(self, calls: Calls, count: int, seed: int, collector: Collector | None) -> Any:
         """Run forward passes alone, and return what the last stage's `collector` made of them."""

@@ -16,6 +16,7 @@ from stagewire.pipeline.group import Group
 from stagewire.pipeline.parts import Parts, add_up, empty_gradient
 
 _PIECE_BYTES = 1 << 20
+_GPU_PIECE_BYTES = 16 << 20  # There is no cache to stay in, and each piece costs launches.
 # How many pieces are on their way while one is added, to cover the link's delay.
 _AHEAD = 4
 # Stands in a message for a part that follows in pieces.
@@ -71,12 +72,12 @@ def _exchange_offers(
 def _offer(part: Tensor | None) -> Any:
     if part is None:
         return None
-    return _LARGE if part.layout is torch.strided and part.nbytes > _PIECE_BYTES else part.cpu()
+    return _LARGE if part.layout is torch.strided and part.nbytes > _PIECE_BYTES else part
 
 
 def _sum_at_once(weight: Tensor, mine: _Offer, offered: _Offer) -> Tensor | None:
     every = sorted((offered | mine).items())
-    total = add_up(part.to(weight.device) for _, part in every if part is not None)
+    total = add_up(part for _, part in every)
     if total is None or total.layout is not torch.strided:
         return total
     # Fused optimizers count on a gradient having its weight's strides, which a message may lose.
@@ -92,13 +93,15 @@ def _sum_in_pieces(weight: Tensor, mine: _Offer, offers: dict[int, _Offer], grou
     total = next(iter(local.values())) if local else empty_gradient(weight)
     peers = [stage for stage in offers if stage != group.stage]
     senders = [stage for stage in peers if any(part is not None for part in offers[stage].values())]
-    rows = max(1, _PIECE_BYTES * len(total) // total.nbytes)
+    rows = max(
+        1, (_GPU_PIECE_BYTES if total.is_cuda else _PIECE_BYTES) * len(total) // total.nbytes
+    )
     cut = {chunk: part.split(rows) for chunk, part in local.items()}
     results = cut[min(cut)] if cut else total.split(rows)
 
     for step in range(len(results) + _AHEAD):
         if cut and peers and step < len(results):
-            message = {chunk: pieces[step].cpu() for chunk, pieces in cut.items()}
+            message = {chunk: pieces[step] for chunk, pieces in cut.items()}
             for stage in peers:
                 _send(group, stage, message)
         if (index := step - _AHEAD) < 0:
@@ -106,7 +109,7 @@ def _sum_in_pieces(weight: Tensor, mine: _Offer, offers: dict[int, _Offer], grou
         terms = {chunk: pieces[index] for chunk, pieces in cut.items()}
         for stage in senders:
             terms |= _receive(group, stage)
-        ordered = [terms[chunk].to(total.device) for chunk in sorted(terms)]
+        ordered = [terms[chunk] for chunk in sorted(terms)]
         # The first two terms commute, which saves a copy when the second is the result's memory.
         if len(ordered) > 1 and ordered[1] is results[index]:
             ordered[:2] = ordered[1], ordered[0]

@@ -83,9 +83,19 @@ class Streams:
         """The next value. Those sent before the peer left or died are still delivered.
 
         `timeout` ends once the value has been sent, though the sender's stream may still be busy.
+        Call `confirm` before relying on what was computed from a GPU array.
         """
         parcel = self._link(peer).get(tag, math.inf if timeout is None else timeout)
         return self._unload(peer, parcel) if self._any_gpu else unpack(parcel)
+
+    def confirm(self) -> None:
+        """Wait until the senders' streams have produced every GPU array that `recv` has returned.
+
+        Raises if a sender was lost first, and so left one unfilled. This rank's own streams are not
+        waited for.
+        """
+        if self._group and self._group.gpus:
+            self._group.gpus.confirm()
 
     def _ship(self, peer: int, packet: Packet, timeout: float) -> None:
         self._link(peer)

@@ -7,10 +7,11 @@ to the host and runs there. There is only the default stream, so this shows noth
 import ctypes
 import functools
 import threading
+import time
 import warnings
 import weakref
 from collections import defaultdict
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 
 import numpy as np
 import torch
@@ -23,6 +24,7 @@ _aten = torch.ops.aten
 _CPU_KERNEL = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 # These would resize an empty result, which only memory from torch's own allocator allows.
 _RESIZING = "abs", "arange", "complex", "dot", "eye", "mv", "stack"
+_generator = torch.Generator()  # the device's
 _free, _used = defaultdict(list), {}
 _pointer_in = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
@@ -83,6 +85,15 @@ class _Twin:
         done.wait()
 
 
+@contextmanager
+def _own_numbers():
+    hosts = torch.get_rng_state()
+    torch.set_rng_state(_generator.get_state())
+    yield
+    _generator.set_state(torch.get_rng_state())
+    torch.set_rng_state(hosts)
+
+
 def _run(name, *args, **kwargs):
     packet, _, overload = name.partition(".")
     operator, twins = getattr(getattr(_aten, packet), overload or "default"), {}
@@ -103,7 +114,9 @@ def _run(name, *args, **kwargs):
             return value
         return torch.empty_like(value, device="cuda:0").copy_(value)
 
-    result = operator(*tree_map(to_host, args), **tree_map(to_host, kwargs))
+    args, kwargs = tree_map(to_host, (args, kwargs))
+    with _own_numbers() if torch.Tag.nondeterministic_seeded in operator.tags else nullcontext():
+        result = operator(*args, **kwargs)
     for twin in twins.values():
         twin.write_back()
     return tree_map(to_device, result)
@@ -111,6 +124,26 @@ def _run(name, *args, **kwargs):
 
 class _Stream(torch.Stream):
     cuda_stream = 0
+
+
+class _Event:
+    """Operators wait for their results, so the host's clock will do."""
+
+    def __init__(self, enable_timing=False):
+        self._time = None
+
+    def record(self, stream=None):
+        self._time = time.perf_counter()
+
+    def synchronize(self):
+        _synchronize()
+
+    def elapsed_time(self, later):
+        return 1000 * (later._time - self._time)
+
+
+def _synchronize(device=None):
+    torch.empty(1, device="cuda:0").cpu()
 
 
 _library = torch.library.Library("aten", "IMPL")
@@ -130,6 +163,17 @@ def install(hooks):
     stream = _Stream(stream_id=0, device_index=0, device_type=1)
     vars(torch.cuda).update(
         _lazy_init=lambda: None,
+        is_available=lambda: True,
+        is_bf16_supported=lambda: True,
+        is_current_stream_capturing=lambda: False,
+        device_count=lambda: 1,
+        device=lambda device: nullcontext(),
+        set_device=lambda device: None,
+        default_generators=(_generator,),
+        manual_seed_all=_generator.manual_seed,
+        Event=_Event,
+        synchronize=_synchronize,
+        max_memory_allocated=lambda: sum(_used.copy().values()),
         is_initialized=lambda: bool(_used or _free),
         current_stream=lambda device=None: stream,
         stream=lambda stream: nullcontext(),

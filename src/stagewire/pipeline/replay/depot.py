@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from stagewire.errors import ClosedError, PeerError
+from stagewire.pipeline.devices import adopt_thread
 from stagewire.pipeline.group import Group, Tag
 from stagewire.pipeline.schedule import Placement
 from stagewire.pipeline.stream import Stream, current_stream
@@ -87,6 +88,7 @@ class Depot:
     def _serve(self, peer: int) -> None:
         streams = self._group.streams
         try:
+            adopt_thread(self._device)
             with suppress(PeerError, ClosedError):
                 while True:
                     *ticket, number = streams.recv(peer, Tag.REQUESTS)

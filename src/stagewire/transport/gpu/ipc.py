@@ -182,6 +182,14 @@ class IpcInlet(Inlet):
         assert self._board
         self._board.words[EMPTIED + ticket[2]] = ticket[3]
 
+    def await_filled(self) -> None:
+        if not self._board:
+            return
+        words, what = self._board.words, f"{self.peer.member}'s stream to send"
+        with self._lock:
+            redeemed = list(self._redeemed.items())
+        wait_for(lambda: all(reached(words[FILLED + n], t) for n, t in redeemed), self.link, what)
+
     def prove(self, stream: int) -> None:
         assert self._board
         with self._device:

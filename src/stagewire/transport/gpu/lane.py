@@ -103,6 +103,9 @@ class Inlet(End):
         """
         raise NotImplementedError
 
+    def await_filled(self) -> None:
+        """Wait until no stream waits for the sender. Then `spoiled` is final for those arrays."""
+
     def prove(self, stream: int) -> None:
         """Try, on that stream, what a trial transfer with a `timeout` has left untried."""
 

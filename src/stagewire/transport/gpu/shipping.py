@@ -165,6 +165,13 @@ class Shipping:
                 assert failure
                 raise type(failure)(f"{failure}; arrays that were received from it are incomplete")
 
+    def confirm(self) -> None:
+        """Wait for the senders of all that has been received, and raise if one never filled it."""
+        for lanes in self._lanes.copy().values():
+            for inlet in lanes.inlets.copy().values():
+                inlet.await_filled()
+        self.check()
+
     def flush(self, patience: float) -> None:
         """Wait until nothing that has been sent still depends on this process."""
         deadline = time.monotonic() + patience
