@@ -1,6 +1,6 @@
-"""Round trips of GPU tensors between two processes on one card, beside torch's RPC.
+"""Two processes on one card, beside torch: round trips, a pipeline's step, and a restart.
 
-Each trip ends with its result synchronised. The floor is two bare copies through mapped buffers.
+Each trip and step ends synchronised. A trip's floor is two bare copies through mapped buffers.
 """
 
 import os
@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from benchmarks import launcher, models, pipelines
 from benchmarks.harness import compare, duration, mean_seconds, run_ranks, running, show, verdict
 from stagewire.transport import Streams
 from stagewire.transport.gpu.driver import count_devices
@@ -24,6 +25,7 @@ PAYLOADS = {
     "64 MiB": (64 * MIB, 1, 4, 2),
     "150 small tensors": (4 * KIB, 150, 15, 10),
 }
+DEVICE = "cuda:0"
 
 
 def echo(value: Any) -> Any:
@@ -36,7 +38,7 @@ def _trip(rpc: Any, payload: Any) -> None:
 
 
 def _payload(size: int, count: int) -> Any:
-    tensors = [torch.rand(size // 4).cuda() for _ in range(count)]
+    tensors = [torch.rand(size // 4).to(DEVICE) for _ in range(count)]
     return tensors if count > 1 else tensors[0]
 
 
@@ -63,7 +65,7 @@ def _bare(rank: int) -> dict[str, float]:
     """Each side copies into the other's buffer, waits for that, and says so through the link."""
     address = f"tcp://127.0.0.1:{os.environ['BENCH_PORTS'].split()[0]}"
     streams = Streams.join("bare", rank=rank, world_size=2, init_method=address)
-    own, source = (torch.empty(64 * MIB, dtype=torch.uint8, device="cuda") for _ in range(2))
+    own, source = (torch.empty(64 * MIB, dtype=torch.uint8, device=DEVICE) for _ in range(2))
     streams.send(1 - rank, bytes(ForkingPickler.dumps(own)))
     theirs = pickle.loads(streams.recv(1 - rank))
 
@@ -90,10 +92,46 @@ def _bare(rank: int) -> dict[str, float]:
     return times
 
 
-def main() -> None:
-    if not count_devices() or not torch.cuda.is_available():
-        sys.exit("these benchmarks need a GPU, and a torch that was built with CUDA")
-    card = torch.cuda.get_device_name()
+def _synchronised(operation: pipelines.Operation) -> None:
+    operation()
+    torch.cuda.synchronize()
+
+
+def _steps(rank: int) -> dict[str, float]:
+    """NCCL takes two ranks on one card only as two hosts, so torch's traffic is on sockets."""
+    os.environ.update(NCCL_HOSTID=f"host{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+    torch.cuda.set_device(DEVICE)
+    work = partial(pipelines.seeded, partial(models.gpt, DEVICE))
+    with pipelines.joined(rank, "cpu:gloo,cuda:nccl"):
+        steps = {name: pipelines.with_torch(work(), name) for name in ("GPipe", "1F1B")}
+        for name, channels in ("same host", ""), ("over TCP", "tcp,staging"):
+            os.environ["STAGEWIRE_CHANNELS"] = channels
+            steps[name] = pipelines.with_stagewire(work())
+        return compare({n: pipelines.timer(partial(_synchronised, s)) for n, s in steps.items()})
+
+
+def steps(card: str) -> None:
+    times = run_ranks(_steps, 2, "shm")[0]
+    best = min("GPipe", "1F1B", key=times.__getitem__)
+    rows = [
+        [name, duration(ours), duration(times[best]), verdict(times[best] / ours, None)[0]]
+        for name, ours in times.items()
+        if name not in pipelines.SCHEDULES
+    ]
+    columns = ["", "Stagewire", f"torch ({best}, NCCL over TCP)", "times faster"]
+    show(f"A two-stage GPT's step in bf16, on one {card}", columns, rows)
+
+
+def restarts(card: str) -> None:
+    times = {}
+    for name in launcher.LAUNCHERS:
+        with launcher.training(name, 1, 2, DEVICE) as job:
+            times[name] = launcher.restart_seconds(job, 3)
+    rows = [launcher.row("SIGKILL to the next step", times, None)[:-1]]
+    show(f"Restarts, on one {card}", ["", "torchrun", "Stagewire", "times faster"], rows)
+
+
+def round_trips(card: str) -> None:
     for channel, title in ("shm", "same host"), ("tcp", "over TCP"):
         times, chosen = run_ranks(_calls, 2, channel, channel)[0]
         rows = []
@@ -106,6 +144,13 @@ def main() -> None:
     floors = run_ranks(_bare, 2, "shm")[0]
     rows = [[name, duration(seconds)] for name, seconds in floors.items()]
     show("Bare copies, there and back", ["payload", "time"], rows)
+
+
+def main() -> None:
+    if not count_devices() or not torch.cuda.is_available():
+        sys.exit("these benchmarks need a GPU, and a torch that was built with CUDA")
+    for benchmark in round_trips, restarts, steps:
+        benchmark(torch.cuda.get_device_name())
 
 
 if __name__ == "__main__":

@@ -28,6 +28,7 @@ PATIENCE = 60.0
 
 DDP = """\
 import os
+import sys
 import time
 
 import torch
@@ -35,13 +36,15 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 dist.init_process_group("gloo")
-model = DistributedDataParallel(torch.nn.Linear(64, 64))
+device = sys.argv[1]
+model = DistributedDataParallel(torch.nn.Linear(64, 64, device=device))
 optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
 for step in range(10**9):
     optimizer.zero_grad()
-    model(torch.randn(8, 64)).sum().backward()
+    model(torch.randn(8, 64, device=device)).sum().backward()
     optimizer.step()
     if step == 0:
+        model.module.bias.cpu()  # waits for a GPU
         os.write(1, f"{dist.get_rank()} {os.getpid()} {time.monotonic()}\\n".encode())
     time.sleep(0.01)
 """
@@ -82,7 +85,7 @@ class Job:
 
 
 @contextmanager
-def training(launcher: str, nodes: int, workers: int) -> Iterator[Job]:
+def training(launcher: str, nodes: int, workers: int, device: str = "cpu") -> Iterator[Job]:
     with ExitStack() as stack:
         directory = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         (script := directory / "train.py").write_text(DDP)
@@ -96,7 +99,7 @@ def training(launcher: str, nodes: int, workers: int) -> Iterator[Job]:
         stack.callback(os.close, writer)
         job, variables = Job(reader, nodes * workers), environment() | {"TMPDIR": str(directory)}
         for _ in range(nodes):
-            command = [*LAUNCHERS[launcher], *flags, script]
+            command = [*LAUNCHERS[launcher], *flags, script, device]
             agent = subprocess.Popen(
                 command, env=variables, stdout=writer, stderr=subprocess.DEVNULL
             )

@@ -42,6 +42,32 @@ def transformer(width: int = 256, length: int = 128) -> Workload:
     return Workload(layers, *torch.randn(2, 8, length, width), microbatches=4)
 
 
+class _GptBlock(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.block = nn.TransformerEncoderLayer(
+            width, width // 64, 4 * width, 0.0, "gelu", batch_first=True, norm_first=True
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        mask = nn.Transformer.generate_square_subsequent_mask(x.shape[1], x.device, x.dtype)
+        out: Tensor = self.block(x, mask, is_causal=True)
+        return out
+
+
+def gpt(device: str, width: int = 1024, length: int = 512) -> Workload:
+    """In bf16. The embedding is part of the first layer, and the head of the last."""
+    layers: list[nn.Module] = [_GptBlock(width) for _ in range(LAYERS)]
+    layers[0] = nn.Sequential(nn.Embedding(VOCABULARY, width), layers[0])
+    layers[-1] = nn.Sequential(layers[-1], nn.LayerNorm(width), nn.Linear(width, VOCABULARY))
+    x, y = torch.randint(VOCABULARY, (2, 32, length)).to(device)
+    return Workload([each.to(device, torch.bfloat16) for each in layers], x, y, 8, _token_loss)
+
+
+def _token_loss(logits: Tensor, labels: Tensor) -> Tensor:
+    return F.cross_entropy(logits.flatten(0, 1), labels.flatten())
+
+
 class _LlamaLayer(nn.Module):
     """One block, with the embedding before the first and the head after the last."""
 
@@ -69,9 +95,5 @@ def llama(length: int = 128) -> Workload:
         num_attention_heads=4,
     )
     model, ids = transformers.LlamaForCausalLM(config), torch.randint(VOCABULARY, (8, length))
-
-    def loss_fn(logits: Tensor, labels: Tensor) -> Tensor:
-        return F.cross_entropy(logits.flatten(0, 1), labels.flatten())
-
     layers: list[nn.Module] = [_LlamaLayer(model, number) for number in range(LAYERS)]
-    return Workload(layers, ids, ids, 4, loss_fn, model)
+    return Workload(layers, ids, ids, 4, _token_loss, model)

@@ -43,10 +43,10 @@ WARM_UP_STEPS = 6
 
 
 @contextmanager
-def joined(rank: int) -> Iterator[None]:
+def joined(rank: int, backend: str = "gloo") -> Iterator[None]:
     warnings.simplefilter("ignore")
     ours, theirs = os.environ["BENCH_PORTS"].split()
-    dist.init_process_group("gloo", f"tcp://127.0.0.1:{theirs}", rank=rank, world_size=2)
+    dist.init_process_group(backend, f"tcp://127.0.0.1:{theirs}", rank=rank, world_size=2)
     os.environ.update(RANK=str(rank), WORLD_SIZE="2", MASTER_ADDR="127.0.0.1", MASTER_PORT=ours)
     yield
     dist.destroy_process_group()
@@ -62,7 +62,7 @@ def with_torch(work: Workload, name: str, call: str = "step") -> Operation:
     count = 2 * len(placement[0])
     size = LAYERS // count
     chunks = {n: nn.Sequential(*work.layers[n * size : (n + 1) * size]) for n in placement[rank]}
-    stages = [pipelining.PipelineStage(m, n, count, torch.device("cpu")) for n, m in chunks.items()]
+    stages = [pipelining.PipelineStage(m, n, count, work.x.device) for n, m in chunks.items()]
     kind = getattr(pipelining, f"Schedule{name}")
     schedule = kind(stages if count > 2 else stages[0], work.microbatches, loss_fn=work.loss_fn)
     args = (work.x,) if 0 in chunks else ()
@@ -130,7 +130,7 @@ def timer(operation: Operation, warm_up: int = WARM_UP_STEPS) -> Callable[[], fl
     """Both ranks run the same number of operations, and the slower one's time counts."""
 
     def seconds(count: int) -> float:
-        dist.barrier()
+        dist.all_reduce(torch.zeros(1))  # A barrier would take the GPU, if there is one.
         start = time.perf_counter()
         for _ in range(count):
             operation()
