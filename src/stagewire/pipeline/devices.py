@@ -51,6 +51,7 @@ def adopt_thread(device: torch.device) -> None:
     """A new thread is on the first card, and would leave a context there as it changed streams."""
     if device.type == "cuda":
         torch.cuda.set_device(device)
+        torch.cuda.current_stream(device).query()  # Binds the context, without which cuBLAS warns.
 
 
 def move_loss(loss_fn: object, device: torch.device) -> None:

@@ -93,9 +93,8 @@ def _sum_in_pieces(weight: Tensor, mine: _Offer, offers: dict[int, _Offer], grou
     total = next(iter(local.values())) if local else empty_gradient(weight)
     peers = [stage for stage in offers if stage != group.stage]
     senders = [stage for stage in peers if any(part is not None for part in offers[stage].values())]
-    rows = max(
-        1, (_GPU_PIECE_BYTES if total.is_cuda else _PIECE_BYTES) * len(total) // total.nbytes
-    )
+    piece_bytes = _GPU_PIECE_BYTES if total.is_cuda else _PIECE_BYTES
+    rows = max(1, piece_bytes * len(total) // total.nbytes)
     cut = {chunk: part.split(rows) for chunk, part in local.items()}
     results = cut[min(cut)] if cut else total.split(rows)
 

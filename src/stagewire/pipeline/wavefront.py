@@ -24,6 +24,7 @@ from typing import Any
 import torch
 
 from stagewire.pipeline.checkpoint import Region
+from stagewire.pipeline.devices import adopt_thread
 from stagewire.pipeline.microbatch import Call
 from stagewire.pipeline.modes import Modes
 from stagewire.pipeline.partition import CPU, Partition
@@ -99,6 +100,7 @@ class Wavefront:
         self, modes: Modes, cache: bool, done: SimpleQueue[None], device: torch.device, seed: int
     ) -> None:
         try:
+            adopt_thread(device)
             with ExitStack() as undo:
                 modes.enter(undo, cache_casts=cache)
                 self._run_device(device, seed)

@@ -125,6 +125,9 @@ def _run(name, *args, **kwargs):
 class _Stream(torch.Stream):
     cuda_stream = 0
 
+    def query(self):
+        return True
+
 
 class _Event:
     """Operators wait for their results, so the host's clock will do."""
