@@ -8,6 +8,7 @@ import json
 import math
 import os
 import zlib
+from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -59,8 +60,26 @@ class Seal(TypedDict):
 
 def in_parallel(function: Callable[[_T], _R], values: Iterable[_T]) -> list[_R]:
     """Checksums and system calls release the GIL, and a disk wants several requests at once."""
+    # One task for each thread, not for each value, which would cost more than a small tensor does.
+    waiting, results = deque(enumerate(values)), dict[int, _R]()
+
+    def work() -> None:
+        try:
+            while True:
+                try:
+                    index, value = waiting.popleft()
+                except IndexError:
+                    return
+                results[index] = function(value)
+        finally:
+            waiting.clear()
+
     with ThreadPoolExecutor(_THREADS, "stagewire-checkpoint") as pool:
-        return list(pool.map(function, values))
+        helpers = [pool.submit(work) for _ in range(_THREADS - 1) if len(waiting) > 1]
+        work()
+    for helper in helpers:
+        helper.result()
+    return [results[index] for index in range(len(results))]
 
 
 def write_tensors(path: Path, arrays: Mapping[str, Array]) -> Seal:

@@ -15,7 +15,7 @@ from torch import nn
 from stagewire.checkpoints import Checkpoint
 from stagewire.elastic import CheckpointError, State
 from stagewire.elastic.data import ElasticDataLoader
-from stagewire.elastic.state import disk, room, slots, snapshot
+from stagewire.elastic.state import disk, room, slots
 from stagewire.errors import ClosedError
 from stagewire.pipeline import Pipeline, load_checkpoint
 
@@ -95,13 +95,12 @@ def test_every_kind_of_item_resumes_bitwise_from_the_disk(tmp_path, optimizer):
     assert (status.commit, status.resumed_from) == (8, "disk")
 
 
-@pytest.mark.parametrize("large", [64 << 20, 16])
-def test_a_commit_is_a_copy_and_follows_tensors_that_are_replaced(tmp_path, monkeypatch, large):
-    monkeypatch.setattr(snapshot, "_LARGE", large)
-    model = nn.Linear(5, 3)
+@pytest.mark.parametrize("width", [3, 1201])
+def test_a_commit_is_a_copy_and_follows_tensors_that_are_replaced(tmp_path, width):
+    model = nn.Linear(width, width)
     with State(path=tmp_path, model=model) as state:
         state.commit()
-        model.weight.data, model.bias = torch.randn(3, 5), nn.Parameter(torch.randn(3))
+        model.weight.data, model.bias = torch.randn(width, width), nn.Parameter(torch.randn(width))
         state.commit()
         wanted = copy.deepcopy(model.state_dict())
         nn.init.zeros_(model.weight)

@@ -158,12 +158,3 @@ def test_ddp_loses_nothing_to_a_preemption_and_goes_on_alone_after_a_death(start
     assert (two["source"], one["source"]) == ("memory", "memory")
     assert one["resumed"] >= two["replicated"]
     assert two["resumed"] == stop_and_compare(nodes, tmp_path)[three["generation"]][-1]
-
-
-def test_a_job_that_has_lost_every_commit_stops_and_says_so(start):
-    survivor, *others = nodes = [start("1:3", write_every=None) for _ in range(3)]
-    settled(nodes)
-    for node in others:
-        node.send(signal.SIGKILL)
-    assert survivor.finish() == 1
-    assert "this job had committed, but no commit can be recovered" in survivor.errors

@@ -1,6 +1,8 @@
-"""Several ranks and no launcher, so that all they have is the disk."""
+"""Several ranks with no launcher: with only the disk, or with holders that stand for nodes."""
 
 import os
+import select
+import threading
 
 import pytest
 import torch
@@ -9,6 +11,7 @@ from torch import nn
 
 from stagewire.checkpoints import Checkpoint
 from stagewire.elastic import CheckpointError, State
+from stagewire.elastic.state.holder import Holder
 from stagewire.pipeline import Pipeline, load_checkpoint
 
 
@@ -112,3 +115,72 @@ def refused(tmp_path, mistake):
 )
 def test_every_rank_refuses(job, tmp_path, mistake, message):
     assert all(message in refusal for refusal in run(job, refused, 2, tmp_path, mistake))
+
+
+@pytest.fixture
+def holders():
+    holders, (ended, end) = [Holder() for _ in range(4)], os.pipe()
+
+    def serve():
+        while ended not in (ready := select.select([*holders, ended], [], [])[0]):
+            for holder in ready:
+                holder.serve()
+
+    (thread := threading.Thread(target=serve)).start()
+    yield holders
+    os.close(end)
+    thread.join()
+    os.close(ended)
+    for holder in holders:
+        holder.close()
+
+
+def on_nodes(job, workers, generation, function, *args):
+    """`workers` says how many each holder has."""
+    places = [h.environment(generation, rank) for h, n in workers.items() for rank in range(n)]
+    ranks = [
+        job.start(function, *args, env=place | {"RANK": str(rank), "WORLD_SIZE": str(len(places))})
+        for rank, place in enumerate(places)
+    ]
+    return [rank.result() for rank in ranks]
+
+
+def in_memory(commits):
+    """Has 12 MB that all ranks share, and as much of its own."""
+    shared, own = torch.zeros(2, 3 << 20)
+    try:
+        with State(write_every=None, shared=shared, own=own) as state:
+            for _ in range(commits):
+                shared += torch.arange(len(shared))
+                own += torch.arange(len(own)) + int(os.environ["RANK"]) + 1
+                state.commit()
+            shelf = state._committer._shelf
+            while state.status.replicated != state.status.commit:
+                select.select([], [], [], 0.01)
+            replicas = {slot.size >> 20 for slot in shelf if slot.name.startswith("replica")}
+    except CheckpointError as error:
+        return str(error)
+    return (
+        shared[-1].item(),
+        [*{x.item() for x in (own - shared).aminmax()}],
+        max(replicas, default=0),
+    )
+
+
+def test_each_rank_gets_its_own_back_from_a_replica_that_holds_only_what_differs(job, holders):
+    first, second, third, fourth = holders
+    last = (3 << 20) - 1
+    before = on_nodes(job, {first: 2, second: 1}, 0, in_memory, 2)
+    assert before == [(2 * last, [2], 12), (2 * last, [4], 0), (2 * last, [6], 12)]
+    for generation, workers in enumerate([{second: 1, third: 2}, {third: 2, fourth: 1}], 1):
+        after = on_nodes(job, workers, generation, in_memory, 0)
+        assert [result[:2] for result in after] == [result[:2] for result in before]
+
+
+def test_a_job_that_has_lost_every_commit_stops_and_says_so(job, holders):
+    *nodes, newcomer = holders
+    on_nodes(job, dict.fromkeys(nodes, 1), 0, in_memory, 1)
+    for refusal in on_nodes(job, {nodes[0]: 1}, 1, in_memory, 1):
+        assert "this job had committed, but no commit can be recovered" in refusal
+    for refusal in on_nodes(job, {newcomer: 2}, 2, in_memory, 1):
+        assert "has run before and may have committed" in refusal

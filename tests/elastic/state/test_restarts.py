@@ -6,6 +6,11 @@ import signal
 import subprocess
 import sys
 
+import pytest
+
+from stagewire.checkpoints import Checkpoint
+from stagewire.elastic import CheckpointError, State
+
 IMPORTS = "torch, stagewire.pipeline, stagewire.elastic.state.api"
 
 KILLED = """
@@ -113,16 +118,15 @@ def test_a_failure_waits_for_no_commit_and_the_directory_stays_locked(launch, tm
     resumed = job.hear(4)[0]
     assert (resumed["seen"], resumed["source"]) == ([0, 1], "memory")
 
-    rival = launch("", COUNTING, imports=IMPORTS, env={"STAGEWIRE_STATE": "run"})
-    assert rival.finish() == 1
-    assert f"{tmp_path / 'run'} is in use by another job" in rival.errors
+    with pytest.raises(CheckpointError, match="in use by another job"):
+        State(path=tmp_path / "run")
 
     # With no restart left, an error on one rank writes the last commit, though the other is stuck.
     job.open_gate(2)
     assert [told["seen"][-1] for told in job.hear(2)] == [5, 5]
     job.process.stdin.write(b"!")
     assert job.finish() == 1
-    assert b'"stamp": [2, 5,' in (tmp_path / "run" / "stagewire.json").read_bytes()
+    assert Checkpoint(tmp_path / "run").items["state.seen"]["entries"]["value"] == [0, 1, 2, 3, 4]
 
 
 def test_a_script_with_no_launcher_writes_as_it_exits_and_says_how_to_resume(tmp_path):

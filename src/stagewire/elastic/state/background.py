@@ -97,7 +97,7 @@ class Background:
     def _agree(self, standing: Standing, misses: int) -> Order:
         def decide(standings: list[tuple[int, int, bool, bool, bool]]) -> list[tuple[object, ...]]:
             order = choose_order([Standing(*each) for each in standings], misses)
-            # Only rank 0 knows of a failure's pause, and of a wish to keep nothing.
+            # Rank 0's clock decides on pauses, and its script on keeping nothing.
             replicates = order.last or time.monotonic() >= self._replicate_at
             return [(*order, replicates, self._discards)] * len(standings)
 
@@ -144,6 +144,7 @@ class Background:
             self._write(piece, order.last)
 
     def _replicate(self, piece: Piece, guardians: list[int]) -> None:
+        began = time.monotonic()
         try:
             replicate(self._peers, self._shelf, piece, guardians)
         except CheckpointError as error:
@@ -154,6 +155,7 @@ class Background:
         with self._shelf.lock:
             self._shelf.protected.kept = piece.label.stamp
         self.replicated = piece.label.stamp.number
+        self._replicate_at = 2 * time.monotonic() - began  # Half of the time is left to training.
 
     def _write(self, piece: Piece, is_last: bool) -> None:
         start, number = self._start, piece.label.stamp.number

@@ -68,6 +68,7 @@ class Committer:
             self._snapshots.finish()
 
             self._holding.defer(stop.possible)
+            undo.callback(self._holding.defer, False)  # A forked child may keep the socket open.
             stop.listen()
             self._background = Background(peers, shelf, start, wishes.write_every, stop.is_overdue)
             undo.callback(ExitHook(self._at_exit).cancel)

@@ -1,5 +1,6 @@
 """The process's global random generators, as one item."""
 
+import ctypes
 import random
 import struct
 import zlib
@@ -25,12 +26,13 @@ class Generators(Item):
     def __init__(self) -> None:
         #: A seed for each generator whose saved state is not this rank's to continue.
         self.seeds: dict[str, int] = {}
+        self._numpy: tuple[bytes, Entry] | None = None
 
     def changing(self) -> Changes:
         _, words, gauss = random.getstate()
         entries = {
             "python": _entry("python", memoryview(_WORDS.pack(*words)), gauss),
-            "numpy": _numpy_entry(),
+            "numpy": self._numpy_entry(),
             "torch": _entry("torch", torch.default_generator.get_state().numpy().data),
         }
         if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
@@ -55,18 +57,24 @@ class Generators(Item):
 
         return load
 
+    def _numpy_entry(self) -> Entry:
+        """Asking NumPy takes as long as all the rest of a small commit, and few steps use it."""
+        bits = np.random.get_bit_generator()  # type: ignore[attr-defined]
+        if type(bits) is not np.random.MT19937:
+            return entry_of(np.random.get_state(legacy=False), "numpy")
+        raw = ctypes.string_at(bits.ctypes.state_address, _WORDS.size)  # The key and the position.
+        if self._numpy and self._numpy[0] == raw:
+            return self._numpy[1]
+        state: Any = np.random.get_state()
+        entry = _entry("numpy", state[1].data.cast("B"), *state[2:])
+        # A Gaussian that is in store can be used up with no other sign.
+        self._numpy = None if state[3] else (raw, entry)
+        return entry
+
 
 def _entry(name: str, data: memoryview, *rest: Any) -> Entry:
     """What `entry_of([tensor, *rest])` would give, in a fraction of the time."""
     return Entry([{"tensor": name}, *rest], {name: Array("U8", (len(data),), lambda: data)})
-
-
-def _numpy_entry() -> Entry:
-    state: Any = np.random.get_state(legacy=False)
-    if state["bit_generator"] != "MT19937":
-        return entry_of(state, "numpy")
-    key, position = state["state"]["key"].data.cast("B"), state["state"]["pos"]
-    return _entry("numpy", key, position, state["has_gauss"], state["gauss"])
 
 
 def _set_numpy(state: Any) -> None:

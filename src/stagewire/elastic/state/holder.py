@@ -23,13 +23,18 @@ from stagewire.errors import StagewireError
 
 #: The holder's name, and the worker's local rank.
 VARIABLE = "STAGEWIRE_HOLDER"
+_CALLED = "stagewire.launcher.called"
 _LONGEST_MESSAGE = 1 << 18
 _LONGEST_COMMAND = 2000
 _MOST_DESCRIPTORS = 253  # Linux's limit for one message.
 
 
 def own_command() -> str:
-    """How this process was started, for a shell. Empty if that is too long to show."""
+    """How this process was started, for a shell. Empty if that could not be run, or shown."""
+    main = sys.modules["__main__"]
+    # A notebook has no file, and `elastic.launch` starts its agent with files that will be gone.
+    if not hasattr(main, "__file__") or getattr(main.__spec__, "name", "") == _CALLED:
+        return ""
     is_script = os.access(sys.argv[0], os.X_OK) and not sys.argv[0].endswith(".py")
     command = shlex.join(sys.argv if is_script else sys.orig_argv)
     return command if len(command) <= _LONGEST_COMMAND else ""
@@ -97,7 +102,7 @@ class Holder:
 
     def ask_to_stop(self) -> None:
         """Signals those processes alone: a data loader's must live until that commit."""
-        for pid in {client.pid for client in self._clients.values() if client.defers}:
+        for pid in {client.pid for client in self._clients.values() if client.defers} - {0}:
             send_signal(pid, signal.SIGTERM)
 
     def serve(self) -> None:
@@ -152,6 +157,7 @@ class Holder:
                 locker.descriptors.update(zip([name], descriptors, strict=False))
             case {"drop": names}:
                 locker.drop(names)
+                _send(client.connection, {})
             case {"memo": memo}:
                 locker.memo = memo
             case {"defers": defers}:
@@ -204,7 +210,8 @@ class Holding:
         self._tell({"keep": name}, [descriptor])
 
     def drop(self, names: Sequence[str]) -> None:
-        self._tell({"drop": list(names)})
+        """Returns once the agent has closed them."""
+        self._ask({"drop": list(names)})
 
     def remember(self, **facts: Any) -> None:
         self.memo = self.memo | facts
@@ -212,15 +219,18 @@ class Holding:
 
     def defer(self, defers: bool) -> None:
         """Returns once the agent knows whether this process puts SIGTERM off."""
-        self._tell({"defers": defers})
-        if self._connection:
-            with suppress(ConnectionError):
-                _receive(self._connection)
+        self._ask({"defers": defers})
 
     def close(self) -> None:
         if self._connection:
             self._connection.close()
             self._connection = None
+
+    def _ask(self, message: dict[str, Any]) -> None:
+        self._tell(message)
+        if self._connection:
+            with suppress(ConnectionError):
+                _receive(self._connection)
 
     def _tell(self, message: dict[str, Any], descriptors: Sequence[int] = ()) -> None:
         if self._connection:

@@ -4,12 +4,9 @@ Naming and describing a tensor costs more than copying a small one. That is done
 `_Layout`, which serves for as long as the items hold the same tensors at the same addresses.
 """
 
-import ctypes
 import marshal
-import os
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from itertools import chain
 from operator import is_
 from typing import Any, NamedTuple
@@ -20,14 +17,11 @@ from torch import Tensor
 from stagewire.checkpoints import Entry
 from stagewire.checkpoints.torch_values import bytes_of, is_plain, tensor_behind
 from stagewire.elastic.state.choices import Label
+from stagewire.elastic.state.copying import MOST_THREADS, HostCopy
 from stagewire.elastic.state.devices import DeviceCopier
 from stagewire.elastic.state.items import Item, Trainer
 from stagewire.elastic.state.slots import HEADER_BYTES, Shelf, Slot, aligned
 from stagewire.elastic.state.tables import Listing, Place, Table
-
-# From this size on, threads share the copy in pieces: one core cannot keep the memory bus busy.
-_LARGE = 64 << 20
-_MOST_THREADS = 4
 
 
 class _Layout:
@@ -47,16 +41,6 @@ class _Layout:
         self.text = marshal.dumps(table)
         self.span = self._end, self._end + len(self.text)
 
-        direct = [(tensor, at) for tensor, at in self.tensors if _lies_ready(tensor)]
-        #: Bytes on the host, and where they go.
-        self.sources = [bytes_of(tensor) for tensor, _ in direct]
-        self.targets = [slice(at, at + tensor.nbytes) for tensor, at in direct]
-        self.pieces = [
-            (at + start, tensor.data_ptr() + start, min(_LARGE, tensor.nbytes - start))
-            for tensor, at in direct
-            for start in range(0, tensor.nbytes, _LARGE)
-        ]
-        self.is_large = sum(map(len, self.sources)) >= _LARGE
         self._watched = watched
         # What else an optimizer keeps, such as a list, may change with no sign.
         lasts = all(w is None or (isinstance(w, Tensor) and is_plain(w)) for w in watched)
@@ -82,6 +66,7 @@ class _Prepared(NamedTuple):
     """A layout in one slot. The pairs are a view of the slot, and the tensor to copy into it."""
 
     layout: _Layout
+    on_host: HostCopy
     strided: list[tuple[Tensor, Tensor]]
     on_devices: list[tuple[Tensor, Tensor]]
 
@@ -90,8 +75,7 @@ class Snapshots:
     def __init__(self, items: Mapping[str, Item], shelf: Shelf) -> None:
         self._items, self._shelf = items, shelf
         self._layout: _Layout | None = None
-        self._threads = min(len(os.sched_getaffinity(0)), _MOST_THREADS)
-        self._helpers = ThreadPoolExecutor(_MOST_THREADS, "stagewire-commit")
+        self._helpers = ThreadPoolExecutor(MOST_THREADS, "stagewire-commit")
         self._devices = DeviceCopier(
             [i.optimizer for i in items.values() if isinstance(i, Trainer)]
         )
@@ -124,10 +108,7 @@ class Snapshots:
             prepared = slot.prepared = _prepare(layout, slot)
         if prepared.on_devices:
             self._devices.start(slot, prepared.on_devices)
-        if layout.is_large:
-            self._copy_in_threads(layout, memory)
-        else:
-            any(map(memory.__setitem__, layout.targets, layout.sources))
+        prepared.on_host.run(self._helpers)
         for view, tensor in prepared.strided:
             view.copy_(tensor)
         for start, data in loose:
@@ -148,25 +129,6 @@ class Snapshots:
         self._helpers.shutdown()
         self._layout = None
 
-    def _copy_in_threads(self, layout: _Layout, memory: memoryview) -> None:
-        # All draw from one iterator, so a thread that gets no core delays nobody.
-        work = partial(_copy, _address(memory), iter(layout.pieces))
-        helpers = [self._helpers.submit(work) for _ in range(self._threads - 1)]
-        try:
-            work()
-        finally:
-            for helper in helpers:
-                helper.result()
-
-
-def _copy(base: int, pieces: Any) -> None:
-    for offset, source, size in pieces:
-        ctypes.memmove(base + offset, source, size)
-
-
-def _address(memory: memoryview) -> int:
-    return ctypes.addressof(ctypes.c_char.from_buffer(memory))
-
 
 def _listed(entries: Mapping[Any, Entry]) -> dict[Any, tuple[Any, list[str]]]:
     return {name: (entry.value, list(entry.arrays)) for name, entry in entries.items()}
@@ -178,7 +140,8 @@ def _lies_ready(tensor: Tensor) -> bool:
 
 def _prepare(layout: _Layout, slot: Slot) -> _Prepared:
     slot.memory[slice(*layout.span)] = layout.text
-    prepared = _Prepared(layout, [], [])
+    ready = [(offset, bytes_of(tensor)) for tensor, offset in layout.tensors if _lies_ready(tensor)]
+    prepared = _Prepared(layout, HostCopy(slot.memory, ready), [], [])
     for tensor, offset in layout.tensors:
         if not _lies_ready(tensor):
             flat = torch.frombuffer(
