@@ -7,23 +7,16 @@ With `--restart worker --max-restarts 3`, kill an actor: it comes back, and the 
 """
 
 import os
-import threading
 import time
-from collections.abc import Callable
-from functools import partial
-from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from stagewire import rpc
-from stagewire.errors import PeerError, UnknownWorkerError
+from stagewire.errors import PeerError
 
 ROUNDS, POLES, HORIZON = 30, 32, 100
-Result = TypeVar("Result")
-
-dismissed = threading.Event()
 
 
 def make_policy() -> nn.Module:
@@ -51,22 +44,14 @@ class Actor:
         return [torch.stack(column, dim=1) for column in zip(*steps, strict=True)]
 
 
-def dismiss() -> None:
-    dismissed.set()
-
-
-def persist(call: Callable[[], Result]) -> Result:
-    """Repeats `call` until its worker is there. If that fails for good, the launcher stops us."""
+def hire(name: str) -> rpc.RRef[Actor]:
+    """Tries until that worker is there. If it is gone for good, the launcher stops us."""
     while True:
         try:
-            return call()
-        except (PeerError, UnknownWorkerError):
+            actor: rpc.RRef[Actor] = rpc.rpc_sync(name, lambda: rpc.RRef(Actor()))
+            return actor
+        except PeerError:
             time.sleep(0.05)
-
-
-def hire(name: str) -> rpc.RRef[Actor]:
-    actor: rpc.RRef[Actor] = persist(partial(rpc.rpc_sync, name, lambda: rpc.RRef(Actor())))
-    return actor
 
 
 def play(actors: dict[str, rpc.RRef[Actor]], weights: dict[str, Tensor]) -> list[list[Tensor]]:
@@ -106,13 +91,9 @@ def main() -> None:
         raise SystemExit(f"Start 2 or more processes: stagewire run --nproc-per-node 3 {__file__}")
     names = ["learner", *(f"actor{number}" for number in range(1, size))]
     torch.manual_seed(rank)
-    rpc.init_rpc(names[rank])
+    rpc.init_rpc(names[rank], rank=rank, world_size=size)
     if rank == 0:
         learn(names[1:])
-        for name in names[1:]:
-            persist(partial(rpc.rpc_sync, name, dismiss))
-    else:
-        dismissed.wait()  # where workers may be restarted, shutdown waits for nobody
     rpc.shutdown()
 
 

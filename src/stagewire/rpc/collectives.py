@@ -15,7 +15,7 @@ from stagewire.transport.codec import pack, unpack
 from stagewire.transport.group import Member, Peer
 
 FINISHED = "it has shut down"
-_SHUTDOWN_TAG = 0
+SHUTDOWN_TAG = 0
 _LOST_KEPT = 1024
 
 
@@ -100,6 +100,10 @@ def wait_until(condition: Callable[[], bool], deadline: float, what: str) -> Non
         time.sleep(pause := min(pause * 2, 0.05))
 
 
+def has_finished(error: PeerError) -> bool:
+    return isinstance(error, PeerClosedError) and str(error).endswith(FINISHED)
+
+
 def await_quiet(peers: list[Peer], settle: Callable[[], int], deadline: float) -> list[PeerError]:
     """Return once no live worker has a call in flight. Returns the failures of the others.
 
@@ -114,17 +118,17 @@ def await_quiet(peers: list[Peer], settle: Callable[[], int], deadline: float) -
         anyone_changed = changed = made != before
         for peer in peers:
             with suppress(PeerError):
-                peer.link.put(_SHUTDOWN_TAG, pack(changed), deadline - time.monotonic())
+                peer.link.put(SHUTDOWN_TAG, pack(changed), deadline - time.monotonic())
         for peer in list(peers):
             try:
-                anyone_changed |= unpack(peer.link.get(_SHUTDOWN_TAG, deadline - time.monotonic()))
+                anyone_changed |= unpack(peer.link.get(SHUTDOWN_TAG, deadline - time.monotonic()))
             except CallTimeoutError:
                 raise CallTimeoutError(
                     f"shutdown timed out, waiting for {peer.member} to finish and call shutdown"
                 ) from None
             except PeerError as error:
                 peers = [other for other in peers if other is not peer]
-                if not (isinstance(error, PeerClosedError) and str(error).endswith(FINISHED)):
+                if not has_finished(error):
                     missing.append(error)
         if not anyone_changed:
             return missing

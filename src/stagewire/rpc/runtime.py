@@ -8,7 +8,7 @@ from contextvars import Context
 from typing import Any
 
 from stagewire._native import LOST, NOTICE, REQUEST, RESUMED, SETTLED, STRAY, Parcel, pool_use
-from stagewire.errors import PeerError, StagewireError
+from stagewire.errors import PeerClosedError, PeerError, StagewireError
 from stagewire.rpc.calls import Calls, Request
 from stagewire.rpc.collectives import FINISHED, Gatherer, await_quiet, wait_until
 from stagewire.rpc.directory import Destination, find_peer
@@ -18,6 +18,7 @@ from stagewire.rpc.ledger import first_loan
 from stagewire.rpc.notices import END_TRACE
 from stagewire.rpc.options import TensorPipeRpcBackendOptions, seconds
 from stagewire.rpc.references import Loan, References
+from stagewire.rpc.replacements import Ending, refuse_if_finished
 from stagewire.rpc.rref import RRef
 from stagewire.rpc.server import Server
 from stagewire.rpc.thread_state import reset_thread_state
@@ -34,7 +35,8 @@ _OUR_THREADS = "stagewire-worker", "stagewire-async"
 class Runtime:
     def __init__(self, name: str, plan: Plan, options: TensorPipeRpcBackendOptions) -> None:
         """Join the group. Requests wait until `serve` is called."""
-        self.options = options
+        refuse_if_finished(plan)
+        self.options, self._plan = options, plan
         self.is_open = plan.world_size is None
         self.group = group = Group(
             name, plan.rank, options.num_worker_threads, seconds(options.peer_timeout)
@@ -101,7 +103,8 @@ class Runtime:
         reason, missing = "it shut down without waiting for the others", []
         try:
             if graceful:
-                missing = self._leave(deadline) if self.is_open else self._finish(deadline)
+                is_alone = self.is_open and self._plan.ranks is None
+                missing = self._leave(deadline) if is_alone else self._finish(deadline)
                 reason = FINISHED
         finally:
             self.group.close(reason)
@@ -116,8 +119,16 @@ class Runtime:
             raise type(missing[0])(f"shut down without all workers: {'; '.join(map(str, missing))}")
 
     def _finish(self, deadline: float) -> list[PeerError]:
+        if self._plan.ranks:
+            ending = Ending(self.group, self._plan, self._patience, deadline)
+            return ending.run(lambda: self._settle(deadline))
         others = [peer for peer in self.group.peers() if peer.member != self.group.me]
         return await_quiet(others, lambda: self._settle(deadline), deadline)
+
+    def _patience(self, lost: PeerError) -> float:
+        """One that closed its links may have exited with 0, and is then never restarted."""
+        closed = isinstance(lost, PeerClosedError)
+        return seconds(self.options.peer_timeout if closed else self.options.init_timeout)
 
     def _leave(self, deadline: float) -> list[PeerError]:
         """Answer the calls that have come so far, if they end in the time that a call may take."""

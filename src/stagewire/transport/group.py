@@ -4,10 +4,12 @@ import atexit
 import secrets
 import sys
 import threading
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from stagewire._native import Endpoint, Link, Parcel
+from stagewire.errors import ClosedError
 from stagewire.transport.channels import Choice, link_to_self
 from stagewire.transport.workers import Workers
 
@@ -52,6 +54,7 @@ class Group:
         self.by_id: dict[int, Peer] = {}
         self.by_link: dict[int, Peer] = {}
         self.adding = threading.Lock()  # held while a link exists that `by_link` lacks
+        self._arrivals = threading.Condition()
         self.on_close: list[Callable[[], None]] = []
         self.closed = False
         self._departed: list[Peer] = []
@@ -69,7 +72,20 @@ class Group:
                 self._unlist(old)
         self.by_link[choice.link.key] = self.by_id[member.id] = peer
         self.by_rank[member.rank] = self.by_name[member.name] = peer
+        with self._arrivals:
+            self._arrivals.notify_all()
         return peer
+
+    def await_successor(self, rank: int, old: Peer | None, deadline: float) -> Peer | None:
+        """The worker of that rank, once there is one other than `old`. None at the deadline."""
+        with self._arrivals:
+            while (peer := self.by_rank.get(rank)) in (None, old):
+                if self.closed:
+                    raise ClosedError("this worker has shut down")
+                if (left := deadline - time.monotonic()) <= 0:
+                    return None
+                self._arrivals.wait(min(left, threading.TIMEOUT_MAX))
+            return peer
 
     def add_self(self) -> None:
         choice, far_end = link_to_self(self.endpoint, str(self.me))
@@ -105,7 +121,9 @@ class Group:
         """Tell the peers why, fail whatever is pending, and end the threads."""
         if self.closed or self.endpoint.inherited:
             return
-        self.closed = True
+        with self._arrivals:
+            self.closed = True
+            self._arrivals.notify_all()
         try:
             self.endpoint.disconnect(reason.encode(errors="backslashreplace").decode())
             while self.on_close:

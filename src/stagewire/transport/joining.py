@@ -10,6 +10,7 @@ fails before then always means that the group cannot form.
 
 import errno
 import logging
+import math
 import resource
 import threading
 import time
@@ -114,6 +115,7 @@ class _Joining:
         self._cards: dict[int, _Card] = {}  # rank 0's, by member id
 
     def run(self) -> None:
+        deadline = self._deadline  # the search for a new rank 0 moves that
         with ExitStack() as listening:
             if self._plan.rank == 0:
                 listener = listening.enter_context(closing(self._meeting.host(self._deadline)))
@@ -131,6 +133,10 @@ class _Joining:
                 self._await_higher_ranks(listener, self._plan.world_size)
         if self._plan.world_size is not None:
             self._agree_that_formed()
+        ranks = set(range(self._plan.ranks or 0))
+        while missing := ranks - self._group.by_rank.copy().keys():
+            self._still_waiting(f"ranks {sorted(missing)}", deadline)
+            self._group.await_successor(min(missing), None, min(deadline, self._next_report))
 
     def _card_at(self, host: str | None, port: int) -> _Card:
         me = self._group.me
@@ -146,9 +152,9 @@ class _Joining:
         except (ConnectionError, TimeoutError) as error:
             raise JoinError(f"{group.me} lost {member} while they were linking: {error}") from None
 
-    def _still_waiting(self, what: str) -> None:
+    def _still_waiting(self, what: str, deadline: float | None = None) -> None:
         message = f"{self._group.me} is waiting for {what}"
-        if time.monotonic() >= self._deadline:
+        if time.monotonic() >= (deadline or self._deadline):
             raise JoinError(f"timed out after {self._timeout:g} s: {message}")
         if time.monotonic() >= self._next_report:
             self._next_report += _REPORT_EVERY
@@ -313,18 +319,19 @@ class _Joining:
 
         def stop() -> None:
             listener.interrupt()
-            thread.join(1)
+            for thread in threads:
+                thread.join(1)
             listening.close()
 
-        thread = threading.Thread(target=admit_until_closed, name="stagewire-door", daemon=True)
+        jobs = [admit_until_closed, *([self._find_each_new_rank_0] if self._plan.rank else [])]
+        threads = [threading.Thread(target=job, name="stagewire-door", daemon=True) for job in jobs]
         self._group.on_close.append(stop)
-        thread.start()
+        for thread in threads:
+            thread.start()
 
     def _admit_next(self, listener: Listener) -> None:
-        connection = listener.accept(time.monotonic() + 0.5, 0)
-        if connection is None:
-            self._seek_new_rank_0()
-            return
+        connection = listener.accept(math.inf, 0)
+        assert connection
         with closing(connection):
             connection.deadline = time.monotonic() + _LONGEST_INTRODUCTION
             card = _Card.parse(connection.receive())
@@ -345,11 +352,20 @@ class _Joining:
         while old and old.alive and time.monotonic() < give_up:
             time.sleep(0.005)
 
-    def _seek_new_rank_0(self) -> None:
+    def _find_each_new_rank_0(self) -> None:
         """A restarted rank 0 knows nobody, so the others introduce themselves again."""
-        rank_0 = self._group.by_rank.get(0)
-        if self._plan.rank == 0 or (rank_0 and rank_0.alive):
-            return
-        self._deadline = time.monotonic() + _LONGEST_INTRODUCTION
-        with suppress(OSError), closing(self._meeting.find(self._deadline)) as connection:
-            self._introduce(connection)
+        pause = 0.01
+        while not self._group.closed:
+            if (rank_0 := self._group.by_rank.get(0)) and rank_0.alive:
+                with suppress(StagewireError):  # an open group sends nothing with this tag
+                    rank_0.link.get(_FORMED_TAG, math.inf)
+                pause = 0.01
+            try:
+                self._group.await_successor(0, rank_0, time.monotonic() + pause)  # a close ends it
+                pause = min(pause * 1.5, 0.5)
+                self._deadline = time.monotonic() + _LONGEST_INTRODUCTION
+                with suppress(OSError), closing(self._meeting.find(self._deadline)) as connection:
+                    self._introduce(connection)
+            except StagewireError as error:
+                if not self._group.closed:
+                    _log.warning("%s could not rejoin rank 0: %s", self._group.me, error)

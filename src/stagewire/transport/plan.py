@@ -18,6 +18,10 @@ class Plan:
     advertise: str | None = None
     # The launcher restarts single workers, so a newcomer may be ahead of the news of a death.
     replaceable: bool = False
+    # Such a group is open, but this many ranks start and shut down together.
+    ranks: int | None = None
+    # A file of this rank's that outlasts its process, and says that it has shut down.
+    mark: str | None = None
 
 
 def make_plan(
@@ -36,11 +40,11 @@ def make_plan(
         rank = _setting(url, "rank")
     replaceable = _variable("STAGEWIRE_RESTART") == "worker"
     if world_size is None:
-        world_size = _setting(url, "world_size", inherit=not replaceable)
-    if replaceable and (purpose != "rpc" or world_size not in (None, 1)):
+        world_size = _setting(url, "world_size")
+    if replaceable and purpose != "rpc":
         raise SettingError(
-            "--restart=worker needs an open RPC group, since a restarted worker cannot rejoin a "
-            "pipeline or a group of fixed size; call init_rpc with no world_size, or drop the flag"
+            "--restart=worker is for RPC jobs, since a restarted worker cannot rejoin a pipeline; "
+            "drop the flag, and a failure restarts every worker"
         )
     if rank is None:
         raise SettingError("this process has no rank: pass rank=, or start it with `stagewire run`")
@@ -65,7 +69,13 @@ def make_plan(
         on_one_machine = launched and _variable("LOCAL_WORLD_SIZE") == _variable("WORLD_SIZE")
         place = "127.0.0.1" if on_one_machine and not is_loopback(host) else host, port
     advertise = advertise or _variable("STAGEWIRE_ADVERTISE") or None
-    return Plan(rank, world_size, job, place, advertise, replaceable)
+    if not replaceable or world_size in (None, 1):
+        return Plan(rank, world_size, job, place, advertise, replaceable)
+    # The launcher's directory, which is private to this job and node.
+    directory = os.path.dirname(_variable("TORCHELASTIC_ERROR_FILE"))
+    name = f"shutdown-{_variable('STAGEWIRE_GENERATION')}-{_variable('RANK')}-{rank}"
+    mark = os.path.join(directory, name) if directory else None
+    return Plan(rank, None, job, place, advertise, True, world_size, mark)
 
 
 def _variable(name: str) -> str:
@@ -79,10 +89,10 @@ def _number(text: str, name: str) -> int:
         raise SettingError(f"{name} must be a whole number, not {text!r}") from None
 
 
-def _setting(url: SplitResult, name: str, inherit: bool = True) -> int | None:
+def _setting(url: SplitResult, name: str) -> int | None:
     if values := parse_qs(url.query).get(name):
         return _number(values[-1], f"{name} in init_method")
-    if inherit and url.scheme == "env" and (text := _variable(name.upper())):
+    if url.scheme == "env" and (text := _variable(name.upper())):
         return _number(text, name.upper())
     return None
 
