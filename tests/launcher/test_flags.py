@@ -121,6 +121,30 @@ def test_the_grace_period_falls_back_on_torchs_variable():
     assert parse_job(["train.py"], environment | {"PET_SHUTDOWN_TIMEOUT": "8"}).grace == 8
 
 
+def test_a_short_flags_value_may_be_attached():
+    output = parse_job(["-t3", "-r0:1", "train.py"], {}).options.output
+    assert (output.tee.everyone, output.redirects.by_rank) == (3, {"0": 1})
+
+
+def test_a_name_from_an_unset_shell_variable_is_not_given():
+    empty = ["--rdzv_id=", "--master_addr=", "--local_addr", "", "--role="]
+    job = parse_job([*empty, "--rdzv_conf", "rank=0", "train.py"], {})
+    assert (job.address, job.role, len(job.rendezvous.run_id)) == ("127.0.0.1", "default", 32)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "place"),
+    [
+        ("--rdzv_endpoint=127.0.0.2:29871 --master-port 7", ("127.0.0.2", 29871)),
+        ("--rdzv_endpoint=[::1] --rdzv-backend static --master-port 7", ("::1", 7)),
+        ("--rdzv_endpoint=127.0.0.2:29871 --standalone", ("127.0.0.1", 0)),
+    ],
+)
+def test_a_lone_nodes_static_endpoint_is_the_masters(arguments, place):
+    job = parse_job([*arguments.split(), "train.py"], {})
+    assert (job.address, job.master_port) == place
+
+
 def test_abbreviations():
     assert parse_job(["--nnode=1", "--nproc", "2", "--standalone", "train.py"], {}).workers == 2
 
@@ -131,7 +155,7 @@ def test_abbreviations():
         ("-m a.b -m", {}, Program("a.b", ["-m"], "module")),
         ("a.b", {"PET_MODULE": "1"}, Program("a.b", [], "module")),
         ("--no_python sh -c :", {}, Program("sh", ["-c", ":"], "executable")),
-        ("--run_path --no-python train.py", {}, Program("train.py", [], "run-path")),
+        ("--run_path --no-python train.py", {}, Program("train.py")),
         ("-- train.py -- x", {}, Program("train.py", ["--", "x"])),
         (
             "--cold train.py",

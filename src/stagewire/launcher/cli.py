@@ -1,5 +1,6 @@
 """The `stagewire` command: picks the subcommand, and turns errors into messages and exit codes."""
 
+import gc
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -43,7 +44,12 @@ def _dispatch(arguments: Sequence[str]) -> int:
     match arguments:
         case [command, *rest] if command in _COMMANDS:
             # Imported only now, so that no command pays for another's.
-            status: int = import_module(f"stagewire.launcher.{command}").main(rest)
+            # Imports leave no garbage, and looking for it, now and at exit, is a tenth of a launch.
+            gc.disable()
+            module = import_module(f"stagewire.launcher.{command}")
+            gc.freeze()
+            gc.enable()
+            status: int = module.main(rest)
             return status
         case ["-h" | "--help", *_]:
             rows = (f"  {name:<12}{text}" for name, text in _COMMANDS.items())

@@ -26,6 +26,8 @@ class Flag(NamedTuple):
     short: str = ""
     #: Read if the `PET_*` variable is not set.
     fallback_variable: str = ""
+    #: An empty value, as from an unset shell variable, counts as not given.
+    may_be_empty: bool = False
 
     @property
     def variable(self) -> str:
@@ -48,6 +50,8 @@ def parse(
             break
         if argument in ("-h", "--help"):
             raise HelpRequested(f"{usage}\n\n{describe(flags)}")
+        if any(flag.metavar and flag.short == argument[:2] for flag in flags) and argument[2:]:
+            argument = f"{argument[:2]}={argument[2:].removeprefix('=')}"  # As in -t3.
         spelling, equals, text = argument.partition("=")
         flag = _find(flags, spelling)
         if not flag.metavar:
@@ -62,16 +66,21 @@ def parse(
 
     values = {}
     for flag in flags:
-        if flag in given:
+        if flag in given and (given[flag] or not flag.may_be_empty):
             values[flag.name] = _convert(flag, f"--{flag.name}", given[flag])
         elif variable := next(filter(environment.get, (flag.variable, flag.fallback_variable)), ""):
             values[flag.name] = _convert(flag, variable, environment[variable])
     return values, rest
 
 
-def parse_all(flags: Sequence[Flag], arguments: Sequence[str], usage: str) -> dict[str, Any]:
+def parse_all(
+    flags: Sequence[Flag],
+    arguments: Sequence[str],
+    usage: str,
+    environment: Mapping[str, str] = os.environ,
+) -> dict[str, Any]:
     """For a command that takes no script."""
-    values, rest = parse(flags, arguments, os.environ, usage)
+    values, rest = parse(flags, arguments, environment, usage)
     if rest:
         raise UsageError(f"unexpected argument {rest[0]!r}; this command takes only flags")
     return values

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from stagewire.elastic.rendezvous.settings import DEFAULT_PORT, Endpoint
 from stagewire.elastic.terminal import say
 from stagewire.launcher import flags, values
-from stagewire.launcher.flags import Flag, UsageError
+from stagewire.launcher.flags import Flag
 from stagewire.secret import REMEDY, load_secret
 
 FLAGS = (
@@ -22,9 +22,7 @@ Serves as the --rdzv-endpoint of any number of jobs that share its secret, until
 
 
 def main(arguments: Sequence[str]) -> int:
-    given, rest = flags.parse(FLAGS, arguments, {}, _USAGE)
-    if rest:
-        raise UsageError(f"unexpected {rest[0]!r}; see `stagewire rendezvous --help`")
+    given = flags.parse_all(FLAGS, arguments, _USAGE, environment={})
     endpoint = Endpoint(given.get("host", ""), given.get("port", DEFAULT_PORT))
     secret = load_secret()
 

@@ -12,6 +12,7 @@ from stagewire.elastic.environment import visible_devices
 from stagewire.elastic.job import Job, LaunchError
 from stagewire.elastic.options import Output, Program, WorkerOptions
 from stagewire.elastic.rendezvous import Settings, parse_settings
+from stagewire.elastic.rendezvous.settings import parse_endpoint
 from stagewire.launcher import flags
 from stagewire.launcher.flags import UsageError
 from stagewire.launcher.run_flags import FLAGS
@@ -55,15 +56,14 @@ def job_from(
     if given.get("restart") == "worker" and not given.get("max-restarts"):
         raise UsageError("--restart=worker would restart nothing; give --max-restarts as well")
     rendezvous = _rendezvous(given)
-    address = given.get("local-addr", "")
-    if local := rendezvous.backend == "local":
-        address = given.get("master-addr") or address or _LOOPBACK
+    # Between nodes, --master-port is at most the rendezvous's, as under torchrun.
+    is_local = rendezvous.backend == "local"
+    address, port = _lone_master(given) if is_local else (given.get("local-addr", ""), 0)
     return Job(
         _program(given, command, environment, legacy),
         rendezvous,
         address=address,
-        # Between nodes, that port is at most the rendezvous's, as under torchrun.
-        master_port=given.get("master-port", 0) if local else 0,
+        master_port=port,
         options=WorkerOptions(
             _output(given, environment), given.get("progress-deadline"), given.get("numa-binding")
         ),
@@ -87,6 +87,15 @@ def job_from(
 
 def _pick(given: _Given, **fields: str) -> dict[str, Any]:
     return {field: given[flag] for field, flag in fields.items() if flag in given}
+
+
+def _lone_master(given: _Given) -> tuple[str, int]:
+    """Where rank 0 listens in a job of one node."""
+    port = given.get("master-port", 0)
+    is_static = given.get("rdzv-backend", "") in ("", "static") and not given.get("standalone")
+    if is_static and (endpoint := given.get("rdzv-endpoint")):
+        return parse_endpoint(endpoint, port)
+    return given.get("master-addr") or given.get("local-addr") or _LOOPBACK, port
 
 
 def _rendezvous(given: _Given) -> Settings:
@@ -136,9 +145,8 @@ def _program(
             if given.get(other):
                 raise UsageError(f"--module cannot go with --{other}")
         return replace(program, kind="module")
-    if given.get("run-path"):
-        return replace(program, kind="run-path")
-    if given.get("no-python"):
+    # A worker is a process of its own in any case, so `--run-path` needs nothing else.
+    if given.get("no-python") and not given.get("run-path"):
         if program.pass_local_rank:
             raise UsageError("--no-python needs --use-env here, or use `stagewire run`")
         return replace(program, kind="executable")
@@ -181,7 +189,7 @@ def _check_target(program: Program, environment: Mapping[str, str]) -> None:
         if os.sep not in target:
             raise LaunchError(f"the program {target!r} is not on PATH; write {'./' + target!r}")
         raise LaunchError(f"{target!r} is not an executable file")
-    if program.kind in ("script", "run-path") and not os.path.exists(target):
+    if program.kind == "script" and not os.path.exists(target):
         hint = ""
         if on_path:
             hint = "; to run the program of that name, add --no-python"

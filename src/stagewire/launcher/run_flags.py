@@ -8,7 +8,7 @@ from stagewire.launcher.values import one_of
 MEETING_FLAGS = (
     Flag("rdzv-backend", values.word, "NAME", "embedded (or c10d, or static), etcd or kubernetes"),
     Flag("rdzv-endpoint", str.strip, "HOST:PORT", "where the nodes meet"),
-    Flag("rdzv-id", values.name, "ID", "the job's id, the same on every node"),
+    Flag("rdzv-id", values.name, "ID", "the job's id, the same on every node", may_be_empty=True),
     Flag("rdzv-conf", str.strip, "KEY=VALUE,...", "the back end's timeouts and credentials"),
 )
 
@@ -18,10 +18,16 @@ FLAGS = (
     *MEETING_FLAGS,
     Flag("standalone", values.switch, help="one node, whatever the rendezvous flags say"),
     Flag("node-rank", values.count, "N", "this node's fixed rank"),
-    Flag("master-addr", values.host, "HOST", "node 0, if ranks are fixed (default 127.0.0.1)"),
+    Flag(
+        "master-addr",
+        values.host,
+        "HOST",
+        "node 0, if ranks are fixed (default 127.0.0.1)",
+        may_be_empty=True,
+    ),
     Flag("master-port", values.port, "PORT", "its port (default 29500, or free on one node)"),
-    Flag("local-addr", values.host, "HOST", "where other nodes reach this one"),
-    Flag("role", values.name, "NAME", "ROLE_NAME (default: default)"),
+    Flag("local-addr", values.host, "HOST", "where other nodes reach this one", may_be_empty=True),
+    Flag("role", values.name, "NAME", "ROLE_NAME (default: default)", may_be_empty=True),
     Flag("max-restarts", values.count, "N", "restarts after failures (default 0)"),
     Flag("restart", one_of("job", "worker"), "WHAT", "job (the default), or the failed worker"),
     Flag(

@@ -6,7 +6,7 @@ import signal
 from collections.abc import Callable
 from contextlib import suppress
 
-from stagewire.elastic.devices import cpu_count, gpu_count
+from stagewire.elastic.devices import cpu_count, gpu_addresses
 from stagewire.elastic.signals import STOP_SIGNALS
 
 # No process can catch the first two, and the agent has its own use for the others.
@@ -81,9 +81,9 @@ def workers(text: str) -> int:
         case "cpu":
             return cpu_count()
         case "auto":
-            return gpu_count() or cpu_count()
+            return len(gpu_addresses()) or cpu_count()
         case "gpu":
-            if number := gpu_count():
+            if number := len(gpu_addresses()):
                 return number
             raise ValueError("no CUDA device is visible; see nvidia-smi and CUDA_VISIBLE_DEVICES")
         case "xpu":

@@ -218,7 +218,7 @@ _ALIASES = {
     "key": "ssl_cert_key",
 }
 # These tune parts of torchrun that have no counterpart, and cannot change what a job does.
-_WITHOUT_EFFECT = {"heartbeat_timeout", "store_type", "use_libuv"}
+_WITHOUT_EFFECT = {"heartbeat_timeout", "rank", "store_type", "use_libuv"}
 
 
 def _parse_conf(conf: str, backend: str) -> dict[str, Any]:
