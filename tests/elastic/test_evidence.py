@@ -64,6 +64,10 @@ def test_the_first_to_raise_is_reported_ahead_of_the_first_to_die(keeping, warm)
         ("import code\ncode.InteractiveInterpreter().runsource('1 / 0')", None),
         ("if os.fork() == 0: 1 / 0\nos.wait()", None),
         ("sys.exit('a message')", None),
+        ("try: 1 / 0\nexcept Exception: sys.exit(1)", "ZeroDivisionError"),
+        ("try: 1 / 0\nexcept Exception: sys.exit(0)", None),
+        ("try:\n try: 1 / 0\n except Exception: sys.exit(1)\nexcept SystemExit: pass", None),
+        ("try:\n try: 1 / 0\n except Exception: sys.exit(1)\nfinally: sys.exit()", None),
     ],
 )
 def test_only_an_exception_that_ends_the_script_is_reported(keeping, source, error):
@@ -72,6 +76,22 @@ def test_only_an_exception_that_ends_the_script_is_reported(keeping, source, err
     raised = keeping.seen(Raised)
     assert [error in report.error for report in raised] == [True] * bool(error)
     assert all(len(report.traceback) < 20_000 for report in raised)
+
+
+@both_ways
+def test_an_error_that_the_script_prints_itself_is_reported_ahead_of_exit_handlers(keeping, warm):
+    source = """
+        import kit
+        import atexit, pickle, sys
+        assert pickle.loads(pickle.dumps(sys.exit)) is sys.exit
+        atexit.register(kit.forever)
+        try:
+            raise KeyError("the cause")
+        except KeyError:
+            sys.exit(1)
+    """
+    keeping.start(keeping.script(source, warm=warm))
+    assert keeping.next(Raised).error == "KeyError: 'the cause'"
 
 
 @both_ways

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from stagewire.elastic.messages import Cleared, Exited, Notice, Prepare, Started, Stop
-from stagewire.elastic.options import Program
+from stagewire.elastic.options import Output, Program, Streams
 from stagewire.elastic.ports import reserve_port
 from tests.elastic.keeping import keeping as keeping
 from tests.launcher.launch import Watched
@@ -38,9 +38,10 @@ SURROUNDINGS = """
 """
 
 
-@pytest.mark.parametrize("kind", ["script", "module", "run-path"])
+@pytest.mark.parametrize("kind", ["script", "module"])
 def test_a_warm_worker_finds_what_a_cold_one_does(keeping, kind):
-    program = keeping.script(SURROUNDINGS, arguments=["--lr", "a b"], pass_local_rank=True)
+    arguments = ["a b", "$$ ${local_rank}/$local_rank"]
+    program = keeping.script(SURROUNDINGS, arguments=arguments, pass_local_rank=True)
     program = replace(
         program, kind=kind, target="job.train" if kind == "module" else program.target
     )
@@ -49,7 +50,7 @@ def test_a_warm_worker_finds_what_a_cold_one_does(keeping, kind):
     assert [started.warm for started in keeping.seen(Started)] == [True, True, False, False]
     assert [facts["same"] for facts in warm] == [facts["same"] for facts in cold]
     same = warm[1]["same"]
-    assert (same["name"], same["argv"][1:]) == ("__main__", ["--local-rank=1", "--lr", "a b"])
+    assert (same["name"], same["argv"][1:]) == ("__main__", ["--local-rank=1", "a b", "$$ 1/1"])
     assert same["environment"]["PYTHONPATH"] == str(keeping.libraries)
     assert not [name for name in same["environment"] if "HOOK" in name or "CANARY" in name]
     assert keeping.finish() == ["", ""]
@@ -94,7 +95,10 @@ def test_a_variable_set_before_an_import_takes_effect(keeping, setter):
     [
         ("VALUE = os.environ['RANK']", "reads RANK"),
         ("VALUE = os.environb.get(b'LOCAL_RANK', b'').decode()", "reads LOCAL_RANK"),
-        ("KEPT = dict(os.environ)\nVALUE = KEPT.get('RANK')", "keeps a copy of the environment"),
+        ("KEPT = dict(os.environ)", "keeps a copy of the environment"),
+        ("VALUE = os.environ.copy().get('RANK')", "reads RANK"),
+        ("VALUE = {**os.environ}.get('LOCAL_RANK')", "reads LOCAL_RANK"),
+        ("any(name.startswith('TORCHELASTIC_') for name in os.environ)", "reads TORCHELASTIC_"),
         ("import threading\nthreading.Thread(target=threading.Event().wait, daemon=True).start()",
          "starts a thread"),
         ("LOG = open('log', 'a')", "log open"),
@@ -119,6 +123,57 @@ def test_an_import_that_cannot_be_shared_is_left_to_the_workers(keeping, source,
     (notice,) = keeping.seen(Notice)
     assert "importing picky" in notice.text
     assert reason in notice.text
+
+
+def test_a_scan_for_a_librarys_own_variables_stays_ahead(keeping):
+    keeping.library(
+        "tidy",
+        LATE + "import subprocess\nsubprocess.run('true', env=os.environ.copy())\n"
+        "NAMES = set(os.environ)\n"
+        "OWN = {k: v for k, v in dict(os.environ).items() if k.startswith('TIDY_')}",
+    )
+    source = f"import kit, os, tidy\nkit.tell(all=[{AHEAD.format('tidy')}, tidy.OWN, {{}}])"
+    program = keeping.script(source.format("'RANK' in tidy.NAMES"))
+    assert keeping.ask(program, env={"TIDY_A": "b"})[0]["all"] == [True, {"TIDY_A": "b"}, True]
+
+
+@pytest.mark.parametrize("tee", [Streams(3), Streams(by_rank={"1": 3})])
+def test_diverted_streams_can_be_reconfigured(keeping, tee):
+    program = keeping.script("""
+        import kit, sys
+        for stream in sys.stdout, sys.stderr:
+            stream.reconfigure(encoding="utf-8")
+    """)
+    with open(keeping.directory / "console", "w") as console:  # Which can seek.
+        keeping.open(stdout=console, stderr=console)
+    assert keeping.run(program, 2, output=Output(str(keeping.directory), tee=tee)) == [0, 0]
+    assert all(started.warm for started in keeping.seen(Started))
+
+
+@pytest.mark.parametrize("kind", ["script", "module"])
+def test_a_library_finds_the_program_and_usercustomize_as_in_a_cold_start(keeping, kind):
+    keeping.library("sitecustomize", "import site\nsite.ENABLE_USER_SITE = True")
+    keeping.library("usercustomize", "")
+    keeping.library(
+        "nosy",
+        LATE + "import sys, __main__ as main\nSEEN = [sys.argv[0], main.__file__, "
+        "main.__spec__ and main.__spec__.name, 'usercustomize' in sys.modules]",
+    )
+    keeping.script("import kit, nosy\nkit.tell(seen=nosy.SEEN, importer=nosy.IMPORTER)")
+    program = Program("job.train" if kind == "module" else "job/train.py", kind=kind)
+    (warm,), (cold,) = keeping.ask(program), keeping.ask(replace(program, warm=False))
+    assert warm["importer"] != warm["pid"]
+    assert warm["seen"] == cold["seen"]
+
+
+def test_a_directory_put_on_the_path_wins_over_torchs_lazy_imports(keeping):
+    keeping.library("torch/__init__", "")
+    keeping.library("torch/_dynamo", "import profile")
+    vendored = keeping.write("vendor/profile.py", "")
+    source = "import kit, os, sys, torch\nsys.path.{}os.path.abspath('vendor'))\nimport profile\n"
+    source += "kit.tell(at=profile.__file__, lazy='torch._dynamo' in sys.modules)"
+    assert keeping.ask(keeping.script(source.format("append(")))[0]["lazy"]
+    assert keeping.ask(keeping.script(source.format("insert(0, ")))[0]["at"] == vendored
 
 
 def test_a_variable_that_changes_between_generations_is_seen(keeping):

@@ -87,6 +87,26 @@ def test_a_script_needs_no_guard_and_its_functions_keep_their_globals_under_rpc(
     assert (caller.finish(), caller.told) == (0, [{"rank": 0, "counts": [1, 2, 3]}]), caller.errors
 
 
+def test_workers_keep_the_callers_arguments_and_can_spawn_its_definitions(launch):
+    source = """
+        import multiprocessing
+        from stagewire import elastic
+        class Data:
+            size = 5
+        def child(data):
+            sys.exit(data.size + len(sys.argv))
+        def work(data):
+            process = multiprocessing.get_context("spawn").Process(target=child, args=(data,))
+            process.start()
+            process.join()
+            return sys.argv[1:], process.exitcode
+        tell(result=elastic.launch(work, [Data()])[0])
+    """
+    caller = launch("", source, "--lr", "0.1", launcher=[sys.executable], env={"RANK": "0"})
+    assert caller.finish() == 0, caller.errors
+    assert caller.told[0]["result"] == [["--lr", "0.1"], 8]
+
+
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
 def test_no_worker_outlives_its_caller(launch, number):
     source = """if True:

@@ -99,8 +99,9 @@ def _save_call(folder: Path, call: object) -> None:
 
     class Writer(cloudpickle.Pickler):  # type: ignore[misc]
         def reducer_override(self, value: object) -> object:
-            if isinstance(value, type | FunctionType) and namespace.get(value.__name__) is value:
-                definitions[value.__name__] = value
+            name = value.__name__ if isinstance(value, type | FunctionType) else ""
+            if name and namespace.get(name) is value:
+                definitions[name] = value
             return super().reducer_override(value)
 
     # Functions of `__main__` travel by value and share one copy of its globals, which an empty

@@ -21,6 +21,7 @@ def job_environment(job: Job, inherited: Mapping[str, str]) -> dict[str, str]:
         "TORCHELASTIC_MAX_RESTARTS": str(job.max_restarts),
         "TORCHELASTIC_SIGNALS_TO_HANDLE": ",".join(map(signal_name, job.stop_signals)),
         # Rank 0 hosts torch's store, so no key survives into the next generation.
+        # `inside.lingering` keeps it for as long as the other ranks run.
         "TORCHELASTIC_USE_AGENT_STORE": "False",
         "STAGEWIRE_RESTART": job.restart,
     }

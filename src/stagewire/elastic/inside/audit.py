@@ -12,22 +12,43 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from itertools import chain
 from typing import Any, NoReturn
 
-from .variables import is_identity
+from .variables import ALWAYS_SET, is_identity
 
 # The value of a variable that no library knows. Whoever holds it has kept the whole environment.
 _CANARY_NAME, _CANARY = "STAGEWIRE_CANARY", os.urandom(8).hex()
 # Arrow's allocator starts this thread when it is loaded, and has fork handlers of its own.
 _FORK_SAFE_THREADS = {"jemalloc_bg_thd"}
-# These go through the environment only to hand it to a child, or to find settings of their own.
-_HARMLESS_SCANNERS = {"subprocess", "urllib", "torch"}
-# A scan passes through these on its way here.
-_MAPPINGS = {__name__, "os", "collections.abc", "_collections_abc"}
-_LOOKUPS = "__getitem__", "__contains__", "get", "setdefault"
-_SCANS = "__iter__", "keys", "items", "values", "copy", "__or__"
 
 _seed, _python_is_seeded = random.seed, False
+
+
+class _Decoy(str):
+    """The name of a variable that every worker has, for scans and copies of the environment.
+
+    Many libraries look there for settings of their own, which is harmless. One that looks for
+    this name has to compare with it, as even a plain dict's lookup does.
+    """
+
+    #: Set only while an import is audited.
+    refuse: Callable[[str], NoReturn] | None = None
+    __hash__ = str.__hash__
+
+    def __eq__(self, other: object) -> bool:
+        return self._note(str.__eq__(self, other) is True)
+
+    def startswith(self, *arguments: Any) -> bool:
+        return self._note(super().startswith(*arguments))
+
+    def _note(self, is_found: bool) -> bool:
+        if is_found and _Decoy.refuse:
+            _Decoy.refuse(f"reads {self}")
+        return is_found
+
+
+_DECOYS = [_Decoy(name) for name in sorted(ALWAYS_SET)]
 
 
 @contextmanager
@@ -48,26 +69,17 @@ def audited(refuse: Callable[[str], NoReturn], read: set[str]) -> Iterator[None]
     get, iterate, make_directory = environ.__getitem__, environ.__iter__, tempfile.mkdtemp
     directories: list[str] = []
 
-    def note(key: Any) -> None:
-        if is_identity(name := os.fsdecode(key)):
+    def watched_get(environment: Any, key: Any) -> Any:
+        name = os.fsdecode(key)
+        if isinstance(key, _Decoy) or key == _CANARY_NAME:
+            return _CANARY
+        if is_identity(name):
             refuse(f"reads {name}")  # At once, before it acts on a wrong answer.
         read.add(name)
-
-    def note_scan(*_: object) -> None:
-        if _scanner() not in _HARMLESS_SCANNERS:
-            refuse("goes through the whole environment")
-
-    def watched_get(environment: Any, key: Any) -> Any:
-        if key == _CANARY_NAME:
-            return _CANARY
-        note(key)
         return get(environment, key)
 
-    def watched_copy(environment: Any) -> Any:
-        lookups = {n: _after(note, getattr(dict, n)) for n in _LOOKUPS}
-        scans = {n: _after(note_scan, getattr(dict, n)) for n in _SCANS}
-        copy = type("dict", (dict,), lookups | scans)
-        return copy({key: environment[key] for key in iterate(environment)})
+    def watched_iterate(environment: Any) -> Iterator[Any]:
+        return chain(iterate(environment), _DECOYS if environment is os.environ else ())
 
     def watched_make_directory(*arguments: Any, **options: Any) -> Any:
         directories.append(make_directory(*arguments, **options))
@@ -78,8 +90,8 @@ def audited(refuse: Callable[[str], NoReturn], read: set[str]) -> Iterator[None]
         os.environ[_CANARY_NAME] = ""
         stack.callback(os.environ.pop, _CANARY_NAME, None)
         stack.enter_context(_replaced(environ, "__getitem__", watched_get))
-        stack.enter_context(_replaced(environ, "__iter__", _after(note_scan, iterate)))
-        stack.enter_context(_replaced(environ, "copy", watched_copy))
+        stack.enter_context(_replaced(environ, "__iter__", watched_iterate))
+        stack.enter_context(_replaced(_Decoy, "refuse", refuse))
         stack.enter_context(_replaced(tempfile, "mkdtemp", watched_make_directory))
         stack.enter_context(_replaced(random, "seed", _watched_seed))
         yield
@@ -99,22 +111,6 @@ def audited(refuse: Callable[[str], NoReturn], read: set[str]) -> Iterator[None]
         refuse("starts a process")
     if _has_threads():
         refuse("starts a thread")
-
-
-def _after(watch: Callable[..., None], method: Callable[..., Any]) -> Callable[..., Any]:
-    def watched(mapping: object, *arguments: object) -> Any:
-        watch(*arguments[:1])
-        return method(mapping, *arguments)
-
-    return watched
-
-
-def _scanner() -> str:
-    """The top-level package whose code is going through the environment."""
-    frame = sys._getframe()
-    while frame.f_back and frame.f_globals.get("__name__") in _MAPPINGS:
-        frame = frame.f_back
-    return str(frame.f_globals.get("__name__")).partition(".")[0]
 
 
 def _descriptors() -> set[tuple[str, str]]:

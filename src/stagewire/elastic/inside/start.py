@@ -5,6 +5,7 @@ import sys
 
 from . import ERROR_VARIABLE, PATH_VARIABLE, PULSE_VARIABLE, TEMPLATE_VARIABLE
 from .errors import ErrorReporter
+from .lingering import StoreHolder
 
 
 def start() -> None:
@@ -24,6 +25,7 @@ def start() -> None:
             sys.__excepthook__(*sys.exc_info())
             os._exit(1)
     reporter.report_to(os.environ.pop(ERROR_VARIABLE, ""))
+    StoreHolder(reporter)
     if PULSE_VARIABLE in os.environ:
         from .pulse import open_pulse
 

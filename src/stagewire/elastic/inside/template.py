@@ -157,7 +157,8 @@ class _Template:
 
 
 def _module_files() -> Iterator[str]:
-    for module in list(sys.modules.values()):
+    script = sys.modules["__main__"]  # Which has a file, but has not run.
+    for module in [module for module in list(sys.modules.values()) if module is not script]:
         # Asking a lazy module for an attribute in the usual way makes it import things.
         with suppress(AttributeError):
             if isinstance(file := object.__getattribute__(module, "__file__"), str):

@@ -6,9 +6,12 @@ variables that are known not to configure a native library as it loads may diffe
 
 from . import PULSE_VARIABLE
 
-_IDENTITY = {
+#: Every worker has these, and a template has none of them.
+ALWAYS_SET = {
     *(f"{s}{name}" for s in ("", "LOCAL_", "GROUP_", "ROLE_") for name in ("RANK", "WORLD_SIZE")),
-    *("ROLE_NAME", "MASTER_ADDR", "MASTER_PORT", "STAGEWIRE_GENERATION", PULSE_VARIABLE),
+    *("ROLE_NAME", "MASTER_ADDR", "MASTER_PORT", "STAGEWIRE_GENERATION"),
+    *(f"TORCHELASTIC_{name}" for name in ("RUN_ID", "RESTART_COUNT", "MAX_RESTARTS")),
+    *(f"TORCHELASTIC_{name}" for name in ("USE_AGENT_STORE", "ERROR_FILE", "SIGNALS_TO_HANDLE")),
 }
 # Read when a device or a process group is first used.
 _LATE = {"CUDA_VISIBLE_DEVICES", *(f"{s}_SOCKET_IFNAME" for s in ("GLOO", "NCCL", "TP"))}
@@ -16,7 +19,7 @@ _LATE = {"CUDA_VISIBLE_DEVICES", *(f"{s}_SOCKET_IFNAME" for s in ("GLOO", "NCCL"
 
 def is_identity(name: str) -> bool:
     """Whether it gives a worker's place in the job. A template has none of these."""
-    return name in _IDENTITY or name.startswith("TORCHELASTIC_")
+    return name in ALWAYS_SET or name == PULSE_VARIABLE or name.startswith("TORCHELASTIC_")
 
 
 def may_differ(name: str) -> bool:

@@ -4,7 +4,8 @@ keeper to template   (target, is_module, limit), once; then (changed,) with a so
                      fork that it wants
 template to keeper   ("forked", pids), or as its last word ("retreat", limit, reason),
                      ("cold", reason) or ("stale",)
-keeper to a fork     (parent, variables, arguments or None for the template's) with its stdout and stderr
+keeper to a fork     (parent, variables, arguments) with its stdout and stderr; the arguments are
+                     None if they are the template's
 """
 
 import marshal
