@@ -166,7 +166,7 @@ def test_noise_does_not_unsettle_a_good_order(seed):
     schedules, observed = train(planner, loads, 4, 1100, noise)
     assert len(set(schedules[5:])) == 1
     assert len(observed) < 15
-    assert 8 * 0.027 / simulate(schedules[-1], in_a_v(2), loads).duration > 0.94
+    assert 8 * 0.027 / simulate(schedules[-1], in_a_v(2), loads).pace > 0.95
 
 
 def test_a_lasting_change_of_costs_is_followed():

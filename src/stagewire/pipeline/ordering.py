@@ -72,7 +72,7 @@ def score(order: Order, placement: Placement, loads: Sequence[Load]) -> float:
     splits = count_splits(order.schedule)
     share = splits and 1 + 3 * splits / sum(map(len, order.schedule))
     handicap = 1 + _WORTH_SPLITTING * share + _WORTH_REORDERING * (order.name == "custom")
-    return simulate(order.schedule, placement, _cushion(loads, placement)).duration * handicap
+    return simulate(order.schedule, placement, _cushion(loads, placement)).pace * handicap
 
 
 def _cushion(loads: Sequence[Load], placement: Placement) -> list[Load]:

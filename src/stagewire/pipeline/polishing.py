@@ -25,7 +25,7 @@ def polish(
     draw = Random(0).random
     result = simulate(schedule, placement, loads)
     limits = [max(limit, peak) for peak in result.peaks]
-    best, record = schedule, (result.duration, count_splits(schedule))
+    best, record = schedule, (result.pace, count_splits(schedule))
     passes = sum(map(len, schedule))
     for _ in range(passes and effort // passes):
         stage = int(draw() * len(schedule))
@@ -36,10 +36,10 @@ def polish(
         except PipelineError:
             continue
         # The same times, added in another order, may round differently.
-        if result.duration <= record[0] * (1 + 1e-9) and result.peaks[stage] <= limits[stage]:
+        if result.pace <= record[0] * (1 + 1e-9) and result.peaks[stage] <= limits[stage]:
             schedule, splits = other, count_splits(other)
-            if result.duration < record[0] * (1 - 1e-9) or splits < record[1]:
-                best, record = other, (result.duration, splits)
+            if result.pace < record[0] * (1 - 1e-9) or splits < record[1]:
+                best, record = other, (result.pace, splits)
     return best
 
 

@@ -6,6 +6,7 @@ stream of its own in each direction.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from operator import sub
 from typing import NamedTuple
 
 from stagewire.pipeline.errors import PipelineError
@@ -32,6 +33,14 @@ class Simulation:
     """The fraction of the stages' time that is spent waiting."""
     peaks: tuple[int, ...]
     """For each stage, the most that it holds at once."""
+    period: float
+    """The longest that a stage takes from its first pass to its last. Steps follow one another at
+    this interval if nothing between them, such as clipping, makes the stages wait for each other."""
+
+    @property
+    def pace(self) -> float:
+        """What an order is judged by, since either kind of training loop is as likely."""
+        return (self.duration + self.period) / 2
 
 
 def simulate(
@@ -84,7 +93,10 @@ def simulate(
     if stuck:
         raise PipelineError(f"the schedule deadlocks with {', '.join(stuck)}")
     duration = max(clocks)
-    return Simulation(duration, 1 - busy / (duration * len(schedule)) if duration else 0.0, peaks)
+    bubble = 1 - busy / (duration * len(schedule)) if duration else 0.0
+    # A stage's first pass starts as soon as its input has come.
+    starts = [sum(activations[program[0].chunk][:1]) if program else 0.0 for program in schedule]
+    return Simulation(duration, bubble, peaks, max(map(sub, clocks, starts)))
 
 
 def _check(schedule: Schedule, placement: Placement, loads: Sequence[Load]) -> tuple[int, ...]:
