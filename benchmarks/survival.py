@@ -5,6 +5,7 @@ The jobs take turns, each suspended while another runs, so that all see the same
 
 import ctypes
 import itertools
+import math
 import os
 import re
 import signal
@@ -136,7 +137,8 @@ def goodput() -> list[list[str]]:
                 job.turn(victim=turn % 2)
 
     def rates(name: str, other: Job, target: float) -> list[str]:
-        cells = f"{other.rate:.1f}", f"{ours.rate:.1f}", *judged(ours.rate / other.rate, target)
+        ratio = ours.rate / other.rate if other.rate > 0 else math.inf  # It only ever restarted.
+        cells = f"{other.rate:.1f}", f"{ours.rate:.1f}", *judged(ratio, target)
         return [f"useful steps/s, beside {name}", *cells]
 
     best = max(peers, key=lambda interval: peers[interval].rate)
