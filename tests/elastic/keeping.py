@@ -17,12 +17,13 @@ from stagewire.elastic.options import Program, WorkerOptions
 # The keeper must be forked from a process with no threads, which pytest's is not. This one
 # passes bytes between the two.
 RELAY = """
-import select, socket, sys
+import select, socket, sys, tempfile
+from stagewire.elastic.clock import Deadline
 from stagewire.elastic.keeper import start_keeper
 exec(sys.argv[2])
 test = socket.socket(fileno=int(sys.argv[1]))
 test.set_inheritable(False)
-with start_keeper(lambda: None) as channel:
+with start_keeper(tempfile.mkdtemp(), Deadline()) as channel:
     keeper = channel._connection
     while data := (source := select.select([test, keeper], [], [])[0][0]).recv(1 << 16):
         (keeper if source is test else test).sendall(data)

@@ -4,11 +4,22 @@ from signal import SIGHUP, SIGINT, SIGKILL, SIGRTMIN, SIGSEGV, SIGTERM, SIGUSR1
 
 import pytest
 
-from stagewire.elastic.effects import Blame, Finish, Join, Launch, Leave, Record, Relaunch, Say
+from stagewire.elastic.effects import (
+    Blame,
+    Finish,
+    Join,
+    Launch,
+    Leave,
+    Record,
+    Relaunch,
+    Say,
+    Suspect,
+)
 from stagewire.elastic.job import Job
 from stagewire.elastic.messages import (
     Cleared,
     Exited,
+    Fenced,
     Forward,
     Kill,
     KillWorker,
@@ -131,7 +142,7 @@ def test_neighbouring_ranks_are_listed_as_ranges():
 
 def test_the_worker_that_raised_first_is_blamed_though_it_exits_last():
     node = Node(nodes=2)
-    assert node.hears(raised(1), raised(0, echo=True), exited(0, 1)) == []
+    assert node.hears(raised(1), raised(0, echo=True), exited(0, 1)) == [Suspect(True)]
     assert node.hears(exited(1, 1)) == ["blame 4", STOP]
     assert node.ends()[:4] == [
         "rank 4 (pid 101) on host1 failed first: it raised Oops: no",
@@ -174,10 +185,24 @@ def test_what_workers_do_when_asked_to_stop_is_neither_success_nor_failure(cause
     assert node.hears(exited(0, 0), raised(1), exited(1, 1), exited(2, 0), CLEARED) == [Join()]
 
 
-def test_a_node_that_lost_touch_kills_in_time_whatever_the_grace_period():
+def test_a_grace_period_that_is_cut_short_is_announced():
     node = Node(nodes=2)
-    assert node.hears(Regroup(Cause.GROWTH, ""), Regroup(Cause.DEPARTURE, "", within=1)) == [STOP]
-    assert node.waits(0.9) == [Kill()]
+    assert node.hears(Regroup(Cause.GROWTH, "a"), Regroup(Cause.DEPARTURE, "b", within=1)) == [STOP]
+    assert node.said[1:] == [
+        ["a; the workers have up to 5 s to stop"],
+        ["b; the workers have up to 1 s to stop"],
+    ]
+
+
+def test_workers_that_the_fence_killed_have_not_failed():
+    node = Node(nodes=2)
+    assert node.hears(Fenced(), exited(0, -SIGKILL), CLEARED) == [Join()]
+    assert "has run out" in node.said[-1][0]
+
+
+def test_a_suspicion_is_withdrawn_if_the_script_survives_its_error():
+    node = Node(nodes=2)
+    assert node.hears(raised(0), exited(0, 0)) == [Suspect(True), Suspect(False)]
 
 
 def test_a_stuck_worker_is_killed_and_one_that_waits_lets_another_node_speak_first():

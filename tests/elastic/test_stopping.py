@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from tests.launcher.launch import COMMAND
+from tests.launcher.launch import COMMAND, heard
 
 # So long that a test which ends has not waited for it.
 PATIENT = "--shutdown-timeout 1e9"
@@ -226,3 +226,27 @@ def test_a_closed_error_stream_does_not_prevent_the_stop(launch):
     job.open_gate()
     assert job.process.wait(60) == 1
     assert all(process.ended() for process in job.watched)
+
+
+def test_a_script_can_save_with_its_loader_running_and_its_children_stop_after_it(launch):
+    pytest.importorskip("torch")
+    source = """
+        loader = iter(torch.utils.data.DataLoader(range(99), num_workers=1, prefetch_factor=1))
+        next(loader)
+        child = subprocess.Popen(["sleep", "600"])
+        reader, writer = os.pipe2(os.O_NONBLOCK)
+        signal.set_wakeup_fd(writer)
+        for number in signal.SIGUSR1, signal.SIGTERM:
+            signal.signal(number, lambda *_: None)
+        tell(child=child.pid)
+        for _ in range(2):
+            select.select([reader], [], [])
+            tell(got=os.read(reader, 1)[0], batches=[int(next(loader)) for _ in range(2)])
+    """
+    job = launch(f"{PATIENT} --cold", source, imports="torch")
+    job.watch(job.hear()[0]["child"])
+    for number, batches in (signal.SIGUSR1, [1, 2]), (signal.SIGTERM, [3, 4]):
+        job.send(number)
+        assert heard([job], "got", "batches") == [(number, batches)]
+    assert job.finish() == 1
+    assert "rank 0: exit code 0" in job.errors

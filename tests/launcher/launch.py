@@ -80,10 +80,9 @@ class Launch:
         self.process = subprocess.Popen(
             command,
             bufsize=0,
-            start_new_session=True,
             # The tests themselves may be running under nohup.
             preexec_fn=lambda: signal.signal(signal.SIGHUP, signal.SIG_DFL),
-            **(pipes | options),
+            **(pipes | {"start_new_session": True} | options),
         )
         self.watched = []
 

@@ -282,3 +282,48 @@ def test_an_agent_is_small_even_as_the_coordinator(pair):
     process = Path(f"/proc/{nodes[0].process.pid}")
     assert int(re.search(r"VmHWM:\s*(\d+)", (process / "status").read_text())[1]) < 60_000
     succeed(nodes)
+
+
+def test_a_worker_that_raised_first_leads_though_another_nodes_exits_first(pair):
+    source = """
+        import atexit
+        if RANK == 1:
+            atexit.register(forever)
+            atexit.register(tell)
+            raise ValueError("a bad batch")
+        gate()
+        raise RuntimeError("waited too long")
+    """
+    nodes = pair(PATIENT, source)
+    nodes[1].hear()
+    time.sleep(0.5)  # Nothing shows when the news has reached the leader.
+    nodes[0].open_gate()
+    for node in nodes:
+        assert node.finish() == 1
+        assert re.match(r"rank 1 .* failed first: it raised ValueError", summary(node))
+
+
+def test_a_notice_that_finds_no_worker_waits_for_one_that_handles_it(pair):
+    source = """
+        tell()
+        gate()
+        signal.signal(signal.SIGUSR1, lambda *_: sys.exit(0))
+        forever()
+    """
+    (first,) = pair("--event-log-handler console", source, ranks=[0])
+    first.await_message('"started"')
+    first.send(signal.SIGUSR1)
+    (second,) = pair("", "pass", ranks=[1])
+    first.hear()
+    first.open_gate()
+    assert (first.finish(), second.finish()) == (0, 0)
+
+
+def test_a_node_that_is_refused_does_not_ask_to_be_replaced(launch, meeting):
+    flags = f"{meeting} --departure-code 75 --rdzv-conf keep_alive_interval=0.5"
+    job = launch(f"{flags} --nnodes 1", OBEY)
+    job.hear()
+    refused = launch(f"{flags} --nnodes 2", OBEY)
+    assert refused.finish() == 1
+    assert "give every node the same" in refused.errors
+    succeed([job])

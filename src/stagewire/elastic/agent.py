@@ -1,9 +1,10 @@
 """The agent: runs a job's generations on this node until the job is over, or this node must go.
 
 It is the thin driver between `policy`, which decides, `keeper`, which owns the processes, and the
-rendezvous. It sleeps in one `poll` on all of them.
+rendezvous. It sleeps in one `poll` on all of them, and never waits for a console or a file.
 """
 
+import math
 import os
 import select
 import shutil
@@ -14,11 +15,11 @@ import time
 from collections.abc import Iterable
 from contextlib import ExitStack, closing
 from dataclasses import asdict, replace
-from functools import partial
 from typing import TYPE_CHECKING
 
 from stagewire.elastic import effects, environment
 from stagewire.elastic.attempt import Attempt
+from stagewire.elastic.clock import Deadline, wait_for
 from stagewire.elastic.inspection import Inspection, Snapshot, snapshot_of
 from stagewire.elastic.job import Job, LaunchError
 from stagewire.elastic.journal import Journal
@@ -29,36 +30,36 @@ from stagewire.elastic.policy import Outcome, Policy
 from stagewire.elastic.ports import reserve_port
 from stagewire.elastic.rendezvous import Member, Session
 from stagewire.elastic.signals import SignalInbox, job_signals
-from stagewire.elastic.terminal import Terminal, say
+from stagewire.elastic.terminal import Terminal
 
 if TYPE_CHECKING:
     from stagewire.elastic.monitoring import Monitor
-
-# `poll` counts milliseconds in an int.
-_LONGEST_WAIT = 86400.0
 
 
 def run(job: Job) -> Outcome:
     """Runs `job` to its end. Call it from a process with no other threads."""
     extra = {signal.Signals(number) for number in job.stop_signals} - {signal.SIGHUP}
-    # Entered first and left last: the rendezvous may hear that a node is gone only once it is so.
-    with ExitStack() as rendezvous, ExitStack() as stack:
+    # Left in reverse: the rendezvous may hear that a node is gone only once it is so, and no other
+    # node waits for this one's console.
+    with ExitStack() as output, ExitStack() as rendezvous, ExitStack() as stack:
         # SIGCHLD may have been inherited as ignored, which would discard exit statuses.
         caught = {signal.SIGCHLD, signal.SIGTSTP, *job_signals(), *extra}
         inbox = stack.enter_context(SignalInbox(caught))
         try:
             directory = tempfile.mkdtemp(prefix="stagewire-")
-            remove_directory = partial(shutil.rmtree, directory, ignore_errors=True)
-            stack.callback(remove_directory)
+            stack.callback(shutil.rmtree, directory, ignore_errors=True)
             job = _with_log_directory(job, directory)
-            keeper = stack.enter_context(start_keeper(clean_up=remove_directory))
+            lease = rendezvous.enter_context(closing(Deadline()))
+            keeper = stack.enter_context(start_keeper(directory, lease))
         except OSError as error:
             raise LaunchError(f"cannot set up the job: {error}") from error
         # Threads and descriptors come only now, after the fork.
         shared = environment.job_environment(job, os.environ)
         keeper.send(Prepare(job.program, shared, job.options))
-        session = rendezvous.enter_context(Session(job.rendezvous))
-        return _Agent(job, shared, directory, inbox, keeper, session, stack).run()
+        # If this agent serves the others, their workers need the time that its own would get.
+        settings = replace(job.rendezvous, close_timeout=job.rendezvous.close_timeout + job.grace)
+        session = rendezvous.enter_context(Session(settings, lease.set))
+        return _Agent(job, shared, directory, inbox, keeper, session, stack, output).run()
 
 
 def _with_log_directory(job: Job, scratch: str) -> Job:
@@ -69,7 +70,6 @@ def _with_log_directory(job: Job, scratch: str) -> Job:
         directory = scratch
     else:
         directory = new_log_directory(job.log_dir, job.rendezvous.run_id)
-        say(f"logs are in {directory}")
     options = replace(job.options, output=replace(output, directory=directory))
     events = job.events or os.path.join(directory, "events.jsonl")
     return replace(job, options=options, events=events)
@@ -85,16 +85,19 @@ class _Agent:
         keeper: Channel,
         session: Session,
         stack: ExitStack,
+        output: ExitStack,
     ) -> None:
         self._job, self._shared, self._directory = job, shared, directory
         self._inbox, self._keeper, self._session = inbox, keeper, session
         self._policy = Policy(job)
-        self._terminal = Terminal()
+        self._terminal = output.enter_context(closing(Terminal()))
+        if (logs := job.options.output.directory) not in (None, directory):
+            self._terminal.say(f"logs are in {logs}")
         self._host = socket.gethostname()
         self._identity = {"run_id": job.rendezvous.run_id, "host": self._host, "agent": os.getpid()}
         self._port = stack.enter_context(ExitStack())
-        journal = Journal(job.events, job.events_to_console, self._identity)
-        self._journal = stack.enter_context(closing(journal))
+        journal = Journal(job.events, job.events_to_console, self._terminal, self._identity)
+        self._journal = output.enter_context(closing(journal))
         self._inspection = stack.enter_context(closing(Inspection(self._full_snapshot)))
         self._monitor: Monitor | None = None
         if job.metrics:
@@ -129,10 +132,8 @@ class _Agent:
                 self._inspection.answer()
         return policy.outcome
 
-    def _wait_ms(self) -> float | None:
-        if (deadline := self._policy.deadline) is None:
-            return None
-        return 1000 * min(max(deadline - time.monotonic(), 0), _LONGEST_WAIT)
+    def _wait_ms(self) -> float:
+        return 1000 * wait_for(self._policy.deadline or math.inf, time.monotonic())
 
     def _reports(self) -> list[Message]:
         try:
@@ -149,6 +150,8 @@ class _Agent:
                     self._join()
                 case effects.Blame(failure):
                     self._session.report_failure(failure)
+                case effects.Suspect(troubled):
+                    self._session.suspect(troubled)
                 case effects.Finish():
                     self._session.finish()
                 case effects.Leave():
@@ -162,8 +165,7 @@ class _Agent:
                 case effects.Say(lines, amid_workers=True):
                     self._terminal.interject(*lines)
                 case effects.Say(lines):
-                    self._terminal.restore()
-                    say(*lines)
+                    self._terminal.report(*lines)
                 case effects.Record(event, facts):
                     latest = self._policy.attempt
                     generation = latest.group.generation if latest else -1
@@ -199,7 +201,10 @@ class _Agent:
         return {"TORCHELASTIC_ERROR_FILE": os.path.join(self._directory, name)}
 
     def _suspend(self) -> None:
-        """Ctrl-Z. The workers get SIGSTOP, since SIGTSTP has no effect outside a shell's jobs."""
+        """Ctrl-Z. The workers get SIGSTOP, since SIGTSTP has no effect outside a shell's jobs.
+
+        Heartbeats stop too. If the lease runs out, the keeper kills the workers where they stand.
+        """
         self._keeper.send(Forward(signal.SIGSTOP))
         handler = signal.signal(signal.SIGTSTP, signal.SIG_DFL)
         signal.raise_signal(signal.SIGTSTP)  # Returns on `fg` or `bg`.

@@ -33,6 +33,8 @@ class Attempt:
     suspects: dict[int, Failure] = field(default_factory=dict)
     #: What the other nodes have been told.
     reported: Failure | None = None
+    #: They know that a worker here is in trouble, though it has yet to fail.
+    suspected: bool = False
     #: What the other nodes have told this one.
     regroup: Regroup | None = None
     # A generation is stopped once, perhaps killed, cleared of processes, and then perhaps followed.

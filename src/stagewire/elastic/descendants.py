@@ -12,6 +12,8 @@ from collections.abc import Container
 from contextlib import suppress
 from typing import NamedTuple
 
+from stagewire.elastic.signals import blocked
+
 #: Seconds to wait after SIGKILL. Freeing a large model's memory takes some; a process that is
 #: stuck in a driver never ends.
 KILL_TIMEOUT = 30.0
@@ -24,9 +26,13 @@ class Process(NamedTuple):
     ended: bool
     suspended: bool
     ignored_signals: int
+    handled_signals: int
 
     def ignores(self, number: int) -> bool:
         return bool(self.ignored_signals >> (number - 1) & 1)
+
+    def handles(self, number: int) -> bool:
+        return bool(self.handled_signals >> (number - 1) & 1)
 
 
 def _read(pid: int) -> Process | None:
@@ -40,7 +46,8 @@ def _read(pid: int) -> Process | None:
         return None
     # The main thread turns zombie while the others may still hold ports and GPU memory.
     ended = fields[0] in (b"Z", b"X") and int(fields[17]) <= 1
-    return Process(pid, int(fields[1]), int(fields[2]), ended, fields[0] == b"T", int(fields[30]))
+    parent, group, ignored, handled = (int(fields[index]) for index in (1, 2, 30, 31))
+    return Process(pid, parent, group, ended, fields[0] == b"T", ignored, handled)
 
 
 def descendants(spare: Container[int] = ()) -> list[Process]:
@@ -88,8 +95,7 @@ def kill_descendants(spare: Container[int] = (), timeout: float = KILL_TIMEOUT) 
     The caller must adopt orphans: that is why the last death always reaches it as SIGCHLD.
     """
     deadline = time.monotonic() + timeout
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCHLD])
-    try:
+    with blocked([signal.SIGCHLD]):
         while has_children():
             running = [process.pid for process in descendants(spare)]
             for pid in running:
@@ -103,5 +109,3 @@ def kill_descendants(spare: Container[int] = (), timeout: float = KILL_TIMEOUT) 
             if not running and not died:
                 break
         return []
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)

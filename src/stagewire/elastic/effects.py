@@ -21,6 +21,13 @@ class Blame:
 
 
 @dataclass(frozen=True)
+class Suspect:
+    """Tell the rendezvous whether a worker here is in trouble, which stops nothing."""
+
+    troubled: bool
+
+
+@dataclass(frozen=True)
 class Finish:
     """Tell the rendezvous that every worker here has succeeded."""
 
@@ -59,4 +66,5 @@ class Record:
     facts: dict[str, Any]
 
 
-Effect = Command | Join | Blame | Finish | Leave | Launch | Relaunch | Say | Record
+_ToRendezvous = Join | Blame | Suspect | Finish | Leave
+Effect = Command | _ToRendezvous | Launch | Relaunch | Say | Record

@@ -4,6 +4,7 @@ import itertools
 import os
 import signal
 import subprocess
+import sys
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
@@ -11,9 +12,11 @@ from dataclasses import dataclass, field
 
 from stagewire.elastic.descendants import OtherSessions, descendants, kill_descendants, send_signal
 from stagewire.elastic.evidence import ErrorPipe
+from stagewire.elastic.fence import Fence
 from stagewire.elastic.inside import ERROR_VARIABLE, PULSE_VARIABLE
 from stagewire.elastic.messages import (
     Cleared,
+    Fenced,
     Notice,
     Overdue,
     Report,
@@ -22,6 +25,8 @@ from stagewire.elastic.messages import (
     StartFailed,
 )
 from stagewire.elastic.output.logs import Logs
+from stagewire.elastic.postponed import Postponed
+from stagewire.elastic.signals import NOTICE_SIGNALS
 from stagewire.elastic.spawning import command_line, own_arguments, spawn, with_hook
 from stagewire.elastic.warmth import Fork, Warmth
 from stagewire.elastic.watchdog import Pulse, Watchdog
@@ -42,9 +47,12 @@ class Node:
     directory: str
     warmth: Warmth
     workers: Workers
+    fence: Fence
     logs: Logs = field(default_factory=Logs)
     #: The processes that SIGKILL could not end. Nothing waits for them twice.
     survivors: set[int] = field(default_factory=set)
+    #: The signals that came for the workers while there were none.
+    notices: set[int] = field(default_factory=set)
 
     @property
     def spared(self) -> set[int]:
@@ -65,17 +73,26 @@ class Generation:
         self._kill_at: float | None = None
         # The stop signal, until it has been followed up for the processes that it missed.
         self._sent: int | None = None
-        self._suspended = False
+        self._suspended = self._fenced = False
+        self._postponed = Postponed()
+        self._postponed.add(self._waiting, node.notices)
+        node.notices.clear()
+        node.fence.guard(lambda: node.spared)
         node.warmth.prepare(start.program, start.environment, start.options)
         node.warmth.want(list(self._waiting.values()))
 
     @property
     def wake_at(self) -> float | None:
-        if self._kill_at is None and self._watchdog:
-            return self._watchdog.wake_at
-        return self._kill_at
+        if self._kill_at is not None:
+            return self._kill_at
+        times = self._postponed.wake_at, self._watchdog.wake_at if self._watchdog else None
+        return min(filter(None, times), default=None)
 
     def forward(self, number: int) -> None:
+        if number in NOTICE_SIGNALS:
+            self._postponed.add(self._waiting, [number])
+            if not self._waiting and not self._node.workers.running:
+                self._node.notices.add(number)
         self._node.workers.send_signal(number)
         if number in (signal.SIGSTOP, signal.SIGCONT):
             self._suspended = number == signal.SIGSTOP
@@ -84,7 +101,7 @@ class Generation:
 
     def stop(self, number: int, grace: float) -> None:
         self._cancel_starts()
-        self._node.workers.send_signal(number)
+        self._node.workers.stop(number)
         self._node.workers.send_signal(signal.SIGCONT)  # A suspended process handles nothing.
         if self._node.workers.running:
             self._node.warmth.hurry()  # A restart may follow.
@@ -110,10 +127,14 @@ class Generation:
         self._collect()
         if (forks := self._node.warmth.supply()) is not None:
             self._start_waiting(forks)
-        if self._kill_at is not None:
+        if self._node.fence.closed:
+            self.clear()
+        elif self._kill_at is not None:
             self._wind_down(self._kill_at)
-        elif self._watchdog and (report := self._watchdog.check()):
-            self._node.report(report)
+        else:
+            self._postponed.deliver(self._pids)
+            if self._watchdog and (report := self._watchdog.check()):
+                self._node.report(report)
 
     def clear(self) -> None:
         """Kills all that is left of the generation."""
@@ -122,6 +143,7 @@ class Generation:
         survivors = kill_descendants(node.spared)
         node.survivors.update(survivors)
         self._collect()
+        node.fence.release()
         node.workers.forget()
         while self._watchdog and self._watchdog.pulses:
             self._watchdog.pulses.popitem()[1].close()
@@ -132,7 +154,11 @@ class Generation:
         node.report(Cleared(sorted(node.survivors)))
 
     def _collect(self) -> None:
-        for report in self._node.workers.collect():
+        reports = self._node.workers.collect()
+        if not self._fenced and self._node.fence.closed:
+            self._fenced = True
+            self._node.report(Fenced())
+        for report in reports:
             self._node.report(report)
             # One that has raised has failed already, and its exit handlers are given time.
             if self._watchdog and (pulse := self._watchdog.pulses.pop(report.rank, None)):
@@ -164,7 +190,8 @@ class Generation:
         waiting, self._waiting = self._waiting, {}
         try:
             for (rank, environment), fork in zip(waiting.items(), forks, strict=True):
-                self._start_worker(rank, environment, fork)
+                if not self._node.fence.closed:
+                    self._start_worker(rank, environment, fork)
         except StagewireError as error:
             self._fail(str(error))
         except (OSError, ValueError, subprocess.SubprocessError) as error:
@@ -209,7 +236,8 @@ class Generation:
                     pid = spawn(command_line(start.program, arguments), environment, ends, cpus)
             undo.pop_all()
         self._pids[rank] = pid
-        node.workers.add(Worker(rank, pid, errors, record))
+        wraps = not is_python or start.program.python != sys.executable
+        node.workers.add(Worker(rank, pid, errors, record, wraps))
         if self._watchdog:
             pulse.pid, self._watchdog.pulses[rank] = pid, pulse
         node.report(Started(rank, pid, warm=fork is not None and pid == fork.pid))

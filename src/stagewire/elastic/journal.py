@@ -6,30 +6,35 @@ import time
 from collections.abc import Mapping
 
 from stagewire.elastic.job import LaunchError
-from stagewire.elastic.terminal import say
+from stagewire.elastic.output.spool import Spool
+from stagewire.elastic.terminal import Terminal
 
 
 class Journal:
-    def __init__(self, path: str, to_console: bool, common: Mapping[str, object]) -> None:
+    """Only `close` blocks."""
+
+    def __init__(
+        self, path: str, to_console: bool, terminal: Terminal, common: Mapping[str, object]
+    ) -> None:
         self._common = common
-        self._outputs = {os.dup(2): "the console"} if to_console else {}
+        self._console = terminal if to_console else None
+        self._file = None
         if path:
             try:
-                self._outputs[os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)] = path
+                file = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
             except OSError as error:
                 raise LaunchError(f"cannot write events to {path!r}: {error.strerror}") from None
+            self._file = Spool(file, "events", path, terminal.say)
 
     def write(self, event: str, facts: Mapping[str, object]) -> None:
-        if not self._outputs:
+        if not (self._console or self._file):
             return
         line = json.dumps({"time": time.time(), "event": event, **self._common, **facts}) + "\n"
-        for descriptor in list(self._outputs):
-            try:
-                os.write(descriptor, line.encode())  # In one piece, so that agents can share it.
-            except OSError as error:  # A full disk must not end the job.
-                say(f"no more events go to {self._outputs.pop(descriptor)}: {error.strerror}")
-                os.close(descriptor)
+        if self._console:
+            self._console.write(line)
+        if self._file:
+            self._file.write(line.encode())
 
     def close(self) -> None:
-        while self._outputs:
-            os.close(self._outputs.popitem()[0])
+        if self._file:
+            self._file.close()

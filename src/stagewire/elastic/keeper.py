@@ -11,24 +11,26 @@ The keeper has a session of its own, out of reach of signals to the agent's proc
 the socket closes, for whatever reason, it kills everything below it. If it is the keeper that is
 killed, the kernel kills the workers, and the agent adopts and kills the rest.
 
-It is forked once, while the agent has no threads, and serves every generation. It decides nothing.
+It is forked once, while the agent has no threads, and serves every generation. It decides nothing,
+but it enforces the lease: see `fence`.
 """
 
+import math
 import os
 import select
 import shutil
 import signal
 import socket
 import sys
-import tempfile
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from functools import partial
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
 from typing import NoReturn
 
 from stagewire.elastic import linux
+from stagewire.elastic.clock import Deadline, wait_for
 from stagewire.elastic.descendants import descendants, has_children, kill_descendants, send_signal
+from stagewire.elastic.fence import Fence
 from stagewire.elastic.generation import Generation, Node
 from stagewire.elastic.messages import (
     Channel,
@@ -43,45 +45,40 @@ from stagewire.elastic.messages import (
     Start,
     Stop,
 )
-from stagewire.elastic.signals import STOP_SIGNALS, SignalInbox, job_signals
+from stagewire.elastic.output.console import CONSOLE_PATIENCE
+from stagewire.elastic.signals import (
+    NOTICE_SIGNALS,
+    STOP_SIGNALS,
+    SignalInbox,
+    blocked,
+    job_signals,
+)
 from stagewire.elastic.warmth import Warmth
 from stagewire.elastic.workers import Workers
 
-# `epoll` counts milliseconds in an int.
-_LONGEST_WAIT = 86400.0
-# Seconds that a console may take nothing at the job's end, before the log files have to do.
-_CONSOLE_PATIENCE = 10.0
-
 
 @contextmanager
-def start_keeper(clean_up: Callable[[], None]) -> Iterator[Channel]:
+def start_keeper(directory: str, lease: Deadline) -> Iterator[Channel]:
     """Yields the channel to a new keeper. On leaving, it and all that it started are gone.
 
-    The keeper calls `clean_up` last, so that it happens even if the agent was killed.
+    The keeper has its files in `directory`, and removes it last, even if the agent was killed.
     """
     # A shell that execs the agent leaves it its children, such as a `tee` for the log.
     inherited = {process.pid for process in descendants()} if has_children() else set()
     linux.adopt_orphans()
-    agent, directory = os.getpid(), tempfile.mkdtemp(prefix="stagewire-keeper-")
-    remove_directory = partial(shutil.rmtree, directory, ignore_errors=True)
+    agent = os.getpid()
     near, far = map(Channel, socket.socketpair())
     # Until the keeper has its own inbox, a signal to it would land in the agent's.
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, job_signals())
-    try:
-        pid = os.fork()
-        if pid == 0:
+    with blocked(job_signals()), closing(far):
+        if (pid := os.fork()) == 0:
             near.close()
-            _become_keeper(far, agent, directory, [remove_directory, clean_up])
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-        far.close()
+            _become_keeper(far, agent, directory, lease)
     try:
         yield near
     finally:
         near.close()
         if _await_keeper(pid) != 0:
             kill_descendants(spare=inherited)
-            remove_directory()
         linux.adopt_orphans(False)
 
 
@@ -97,23 +94,20 @@ def _await_keeper(pid: int) -> int:
     return os.waitpid(pid, 0)[1]
 
 
-def _become_keeper(
-    channel: Channel, agent: int, directory: str, clean_ups: list[Callable[[], None]]
-) -> NoReturn:
+def _become_keeper(channel: Channel, agent: int, directory: str, lease: Deadline) -> NoReturn:
     status = 1
     try:
         os.setsid()
         linux.adopt_orphans()
         # A scheduler may signal every process of the job, and the keeper must be the last to go.
         with SignalInbox([signal.SIGCHLD, *job_signals()]) as inbox:
-            keeper = _Keeper(channel, directory)
+            keeper = _Keeper(channel, directory, lease)
             keeper.serve(inbox)
             keeper.node.logs.drain(
                 lambda: os.getppid() == agent and not set(inbox.take()) & set(STOP_SIGNALS),
-                _CONSOLE_PATIENCE,
+                CONSOLE_PATIENCE,
             )
-            for clean_up in clean_ups:
-                clean_up()
+            shutil.rmtree(directory, ignore_errors=True)
         status = 0
     except BaseException:
         sys.excepthook(*sys.exc_info())
@@ -122,16 +116,17 @@ def _become_keeper(
 
 
 class _Keeper:
-    def __init__(self, agent: Channel, directory: str) -> None:
+    def __init__(self, agent: Channel, directory: str, lease: Deadline) -> None:
         self._agent = agent
         self._events = select.epoll()
         warmth = Warmth(self._events, lambda text: agent.send(Notice(text)))
-        self.node = Node(agent.send, directory, warmth, Workers(warmth.ended))
+        fence = Fence(lease, agent.fileno())
+        self.node = Node(agent.send, directory, warmth, Workers(warmth.ended), fence)
         # None between generations.
         self._generation: Generation | None = None
 
     def serve(self, inbox: SignalInbox) -> None:
-        for source in (inbox, self._agent, self.node.workers):
+        for source in (inbox, self._agent, self.node.workers, self.node.fence):
             self._events.register(source, select.EPOLLIN)
         try:
             with suppress(EOFError):
@@ -155,13 +150,13 @@ class _Keeper:
     def _current(self) -> Generation | None:
         return None if self._generation is None or self._generation.cleared else self._generation
 
-    def _wait(self) -> float | None:
+    def _wait(self) -> float:
         times = [self.node.warmth.wake_at, self._current.wake_at if self._current else None]
-        if not any(times):
-            return None
-        return min(max(min(filter(None, times)) - time.monotonic(), 0), _LONGEST_WAIT)
+        return wait_for(min(filter(None, times), default=math.inf), time.monotonic())
 
     def _obey(self, message: Message) -> None:
+        if self._current and self.node.fence.closed:
+            self._current.clear()  # Nothing may wake a suspended worker now.
         # Any other command has crossed `Cleared` on the way, and has nothing left to act on.
         match message, self._current:
             case Prepare(program, environment, options), None:
@@ -175,6 +170,8 @@ class _Keeper:
                 generation.kill_worker(rank)
             case Forward(number), Generation() as generation:
                 generation.forward(number)
+            case Forward(number), None if number in NOTICE_SIGNALS:
+                self.node.notices.add(number)
             case Stop(number, grace), Generation() as generation:
                 generation.stop(number, grace)
             case Kill(), Generation() as generation:

@@ -7,14 +7,30 @@ import signal
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 _SYS_PIDFD_OPEN = 434
+_TFD_TIMER_ABSTIME = 1
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
-def _prctl(option: int, value: int) -> None:
-    if _libc.prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0))) != 0:
+def _checked(result: int) -> int:
+    if result < 0:
         code = ctypes.get_errno()
         raise OSError(code, os.strerror(code))
+    return result
+
+
+def _prctl(option: int, value: int) -> None:
+    _checked(_libc.prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0))))
+
+
+def open_timer(clock: int) -> int:
+    return _checked(_libc.timerfd_create(clock, os.O_CLOEXEC))
+
+
+def set_timer(timer: int, nanoseconds: int) -> None:
+    """The timer is readable from that time of its clock on, and not before. Zero is never."""
+    setting = (ctypes.c_long * 4)(0, 0, *divmod(nanoseconds, 10**9))
+    _checked(_libc.timerfd_settime(timer, _TFD_TIMER_ABSTIME, setting, None))
 
 
 def adopt_orphans(enabled: bool = True) -> None:

@@ -5,10 +5,10 @@ One generation, in which rank 1 raises:
     agent   [Prepare] Start ------------------------------> Stop ---------------------------->
     keeper                Started.. Raised(1) Exited(1) ---^      [Overdue] Exited(0) Cleared
 
-`Cleared` answers the generation's first `Stop` or `Kill`, once, and no report on a worker follows
-it. Every `rank` here is a local one: an index into `Start.overrides`. Reports come in the order
-that things happened on this node, so the first `Raised`, `Stuck` or failed `Exited` is the cause,
-unless it is an echo. The keeper only reports; it stops nothing until it is told to.
+`Cleared` follows the generation's first `Stop`, `Kill` or `Fenced`, once, and no report on a worker
+follows it. Every `rank` here is a local one: an index into `Start.overrides`. Reports come in the
+order that things happened on this node, so the first `Raised`, `Stuck` or failed `Exited` is the
+cause, unless it is an echo. The keeper stops nothing until it is told to, or the lease runs out.
 """
 
 import json
@@ -71,6 +71,8 @@ class KillWorker:
 
 @dataclass(frozen=True)
 class Forward:
+    """Signal the workers. A SIGUSR1 or SIGUSR2 that finds none waits for the next."""
+
     signal: int
 
 
@@ -179,6 +181,11 @@ class Overdue:
 
 
 @dataclass(frozen=True)
+class Fenced:
+    """The lease has run out, and the keeper is killing everything. It comes before those exits."""
+
+
+@dataclass(frozen=True)
 class Cleared:
     """Every process of the generation is gone, except for those that SIGKILL could not end."""
 
@@ -186,7 +193,8 @@ class Cleared:
 
 
 Command = Prepare | Start | Replace | KillWorker | Forward | Stop | Kill
-Report = StartFailed | Started | Raised | Stuck | Notice | Exited | Signalled | Overdue | Cleared
+_Ending = Overdue | Fenced | Cleared
+Report = StartFailed | Started | Raised | Stuck | Notice | Exited | Signalled | _Ending
 Message = Command | Report
 
 _PARTS = (Program, WorkerOptions, Output, Streams, Stall)

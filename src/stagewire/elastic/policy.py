@@ -6,8 +6,7 @@
 
 Whether a failure restarts the job is the rendezvous's decision, which is the same on every node.
 The agent is done once no process is left and it has had `Ended`, `Lost` or a stop signal.
-
-Commands come ahead of words in each list of effects, because writing to a full pipe blocks.
+Killing the workers when the lease runs out is not decided here: the keeper does that by itself.
 """
 
 import signal
@@ -27,11 +26,13 @@ from stagewire.elastic.effects import (
     Record,
     Relaunch,
     Say,
+    Suspect,
 )
 from stagewire.elastic.job import Job
 from stagewire.elastic.messages import Exited, Forward, Kill, KillWorker, Stall, Stop
-from stagewire.elastic.rendezvous import Ended, Failure, Formed, Regroup
+from stagewire.elastic.rendezvous import Cause, Ended, Failure, Formed, Regroup
 from stagewire.elastic.signals import signal_name
+from stagewire.errors import AuthenticationError, SettingError
 
 # Seconds that an error which only says "a peer has gone" waits for that peer's own report.
 _ECHO_PATIENCE = 0.5
@@ -44,7 +45,7 @@ Input = messages.Message | rendezvous.Event
 @dataclass(frozen=True)
 class Outcome:
     succeeded: bool
-    #: This node went before the job was over.
+    #: This node went before the job was over, and another try may do better.
     departed: bool
     #: Empty after a clean success.
     summary: list[str]
@@ -65,6 +66,7 @@ class Policy:
         self._interruption: int | None = None
         self._ended: Ended | None = None
         self._error = ""
+        self._refused = False
         self._now = 0.0
         self._timers: list[tuple[float, Callable[[], None]]] = []
         self._effects: list[Effect] = []
@@ -120,6 +122,7 @@ class Policy:
                 self._ended = item
                 self._stop()
             case rendezvous.Lost(error):
+                self._refused = isinstance(error, SettingError | AuthenticationError)
                 self._give_up(str(error))
             case rendezvous.Waiting(reason):
                 self._say(reason)
@@ -166,19 +169,30 @@ class Policy:
             case messages.Overdue():
                 attempt.killing = True
                 self._say(f"killing what is still running after {self.job.grace:g} s")
+            case messages.Fenced():
+                self._fenced(attempt)
             case messages.Cleared(survivors):
                 attempt.cleared, attempt.survivors = True, survivors
                 self._timers.clear()
         if attempt.reported or attempt.regroup:
             self._blame(attempt)
+        elif not attempt.stopping and not self.job.one_node:
+            self._suspect(attempt)
 
     def _regroup(self, attempt: Attempt, regroup: Regroup) -> None:
         attempt.regroup = regroup
-        if regroup.within is not None and not attempt.cleared:
-            self._after(regroup.within / 2, self._kill)  # Dying takes time too.
-        if self._stop():
+        shortens = regroup.within is not None and not (attempt.cleared or attempt.killing)
+        if self._stop() or shortens:
             self._say(summary.regrouping(self.job, regroup))
         self._record("regroup", cause=regroup.cause, reason=regroup.reason)
+
+    def _fenced(self, attempt: Attempt) -> None:
+        reason = summary.lapsed(self.job)
+        if not attempt.stopping:
+            attempt.regroup = Regroup(Cause.DEPARTURE, reason, within=0)
+        attempt.stopping = attempt.killing = True
+        self._say(f"{reason}; killing what is still running")
+        self._record("fenced")
 
     def _exited(self, attempt: Attempt, exited: Exited) -> None:
         attempt.exited(exited)
@@ -250,6 +264,13 @@ class Policy:
             self._effects.insert(0, Blame(culprit))
             self._record("failure", **asdict(culprit))
 
+    def _suspect(self, attempt: Attempt) -> None:
+        """Keeps the lead for a worker that has raised, however long it takes to exit."""
+        troubled = attempt.culprit is not None and not attempt.culprit.consequence
+        if troubled != attempt.suspected:
+            attempt.suspected = troubled
+            self._effects.append(Suspect(troubled))
+
     def _give_up(self, error: str) -> None:
         self._error = self._error or error
         if self._stop():
@@ -291,7 +312,8 @@ class Policy:
         )
         generation = self.attempt.group.generation if self.attempt else -1
         ranks = list(self.attempt.ranks) if self.attempt and not self.attempt.rejoined else []
-        self.outcome = Outcome(succeeded, not self._ended, lines, failures, generation, ranks)
+        departed = not self._ended and not self._refused
+        self.outcome = Outcome(succeeded, departed, lines, failures, generation, ranks)
         if lines:
             self._effects.append(Say(lines, amid_workers=False))
         self._record("ended", **asdict(self.outcome))

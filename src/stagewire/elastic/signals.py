@@ -5,7 +5,9 @@ A handler that acted, or raised `KeyboardInterrupt`, could cut into any line of 
 
 import os
 import signal
-from collections.abc import Iterable
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Self
 
 #: These end the job.
@@ -27,6 +29,25 @@ def signal_name(number: int) -> str:
         return signal.Signals(number).name
     except ValueError:  # Most real-time signals have no name.
         return f"signal {number}"
+
+
+@contextmanager
+def blocked(numbers: Iterable[int] | None = None) -> Iterator[None]:
+    """Holds these signals back, or all. A thread that is started meanwhile never takes them."""
+    held = signal.valid_signals() if numbers is None else numbers
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, held)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+def start_thread(target: Callable[[], None], name: str | None = None) -> threading.Thread:
+    """Starts a thread that takes no signals, since the main one waits for them."""
+    thread = threading.Thread(target=target, name=name, daemon=True)
+    with blocked():
+        thread.start()
+    return thread
 
 
 class SignalInbox:

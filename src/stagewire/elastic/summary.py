@@ -32,8 +32,12 @@ def interrupted(number: int, grace: float) -> str:
 
 
 def regrouping(job: Job, regroup: Regroup) -> str:
-    grace = job.grace if regroup.within is None else min(job.grace, regroup.within / 2)
+    grace = job.grace if regroup.within is None else min(job.grace, regroup.within)
     return f"{regroup.reason}; the workers have up to {grace:.3g} s to stop"
+
+
+def lapsed(job: Job) -> str:
+    return f"this node's lease at {job.rendezvous.place} has run out"
 
 
 def regrouped(job: Job, previous: Attempt | None, group: Formed) -> list[str]:

@@ -16,6 +16,9 @@ from stagewire.elastic.descendants import descendants, send_signal
 from stagewire.elastic.evidence import ErrorPipe, memory_kills, recorded_error
 from stagewire.elastic.messages import Exited, Raised
 
+# What a terminal sends to a whole job, and so what a script's children expect.
+_FOR_GROUPS = (signal.SIGINT, signal.SIGSTOP, signal.SIGCONT)
+
 
 @dataclass
 class Worker:
@@ -24,9 +27,17 @@ class Worker:
     errors: ErrorPipe
     #: Its TORCHELASTIC_ERROR_FILE.
     record: str
+    #: It may be a wrapper, such as a shell, which would hide a signal from the script.
+    wraps: bool
     memory_kills: int = field(default_factory=memory_kills)
     pidfd: int | None = None
     has_raised: bool = False
+    #: A stop signal that the rest of its group gets when it has ended.
+    owed: int | None = None
+
+    def target(self, number: int) -> int:
+        """A script is signalled alone: it could not save if its DataLoader's workers died."""
+        return -self.pid if self.wraps or number in _FOR_GROUPS else self.pid
 
 
 class Workers:
@@ -70,10 +81,16 @@ class Workers:
                 self._on_other_death(ended)
                 os.waitpid(ended, 0)
 
+    def stop(self, number: int) -> None:
+        self.send_signal(number)
+        for worker in self.running.values():
+            if worker.target(number) == worker.pid:
+                worker.owed = number
+
     def send_signal(self, number: int) -> None:
-        """Signals the workers' process groups, as a terminal would, so wrappers hide nothing."""
-        for group in self.running:
-            send_signal(-group, number)
+        """Signals the workers, and what is left in the groups of those that have ended."""
+        for worker in self.running.values():
+            send_signal(worker.target(number), number)
         # The number of a group that has emptied may belong to a stranger by now.
         if left := [group for group in self._groups - self.running.keys() if _exists(group)]:
             for group in {process.group for process in descendants()}.intersection(left):
@@ -97,6 +114,9 @@ class Workers:
         self._groups.clear()
 
     def _reap(self, worker: Worker) -> list[Raised | Exited]:
+        if worker.owed:  # Until it is reaped, the number of its group cannot pass to a stranger.
+            send_signal(-worker.pid, worker.owed)
+            worker.owed = None
         pid, status = os.waitpid(worker.pid, os.WNOHANG)
         if not pid:  # A debugger is attached, and hears of the death first. SIGCHLD follows.
             self._unwatch(worker.pidfd)

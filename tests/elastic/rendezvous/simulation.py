@@ -99,6 +99,8 @@ class Host:
         self._wake_at = math.inf
         self._watch_works = True
         self._hangups = 0
+        self._deadline = math.inf
+        self._frozen_until = 0.0
         #: Calls and the watch use different connections, and only the watch keeps an order.
         self._watch_clear_at = 0.0
         self._wake(0)
@@ -135,6 +137,20 @@ class Host:
         self.silence_watch()
         self.world.after(seconds, setattr, self, "connected", True)
 
+    def freeze(self, seconds):
+        """The agent does nothing for so long, while its workers and their keeper go on."""
+        self._frozen_until = max(self._frozen_until, self.world.now + seconds)
+
+    def _postponed(self, action, *arguments):
+        if frozen := self.world.now < self._frozen_until:
+            self.world.after(self._frozen_until - self.world.now + 1e-9, action, *arguments)
+        return frozen
+
+    def _fence(self, deadline):
+        if deadline == self._deadline and self.group:
+            self._end_workers()
+            self._stopped(self._seat)
+
     def hang_up(self):
         """The connection to the embedded service closes, with all that was under way on it."""
         table = self.world.table
@@ -155,6 +171,10 @@ class Host:
 
         self.world.after(seconds, arrive, self._hangups)
 
+    @property
+    def frozen(self):
+        return self.world.now <= self._frozen_until
+
     def silence_watch(self):
         self._watch_works = False
 
@@ -163,7 +183,7 @@ class Host:
         self._wake(0)
 
     def _stopped(self, seat):
-        if seat is not self._seat:
+        if seat is not self._seat or self._postponed(self._stopped, seat):
             return
         self._end_workers()
         if self.leaving:
@@ -186,8 +206,13 @@ class Host:
     def _advance(self, planned):
         if planned != self._wake_at or not self.alive:
             return
+        if self._postponed(self._advance, planned):
+            return
         self._wake_at = math.inf
         requests, events = self.node.advance(self.clock)
+        if self._deadline != (deadline := self.node.deadline):
+            self._deadline = deadline
+            self.world.after(max(deadline - self.clock, 0) / self._rate, self._fence, deadline)
         for request in requests:
             self._send(request)
         for event in events:
@@ -208,8 +233,8 @@ class Host:
                 first = world.groups.setdefault(self.group, event)
                 assert first.members is event.members or first.members == event.members
                 assert event.members[event.node_rank].host == self.name
-            case Regroup(within=within):
-                self._stop(min(world.grace, within or math.inf))
+            case Regroup():
+                self._stop(world.grace)
             case Ended() | Lost():
                 assert isinstance(event, Lost) or not self.group
                 self.leaving = True
@@ -248,7 +273,7 @@ class Host:
         self._carry(trip, self._receive, reply, reply.request)
 
     def _receive(self, reply):
-        if self.alive:
+        if self.alive and not self._postponed(self._receive, reply):
             self.node.receive(reply, self.clock)
             # A busy driver takes in several replies before it decides.
             self._wake(len(self.node.view.nodes) * 2e-5)

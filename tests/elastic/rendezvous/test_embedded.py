@@ -1,6 +1,7 @@
 """The embedded service: who hosts it, how it is found, and what happens when it goes."""
 
 import os
+import re
 import select
 import signal
 import socket
@@ -122,6 +123,18 @@ def test_a_host_that_goes_lets_the_others_stop_first_and_tells_them_why(place):
     assert closing.is_alive()
     other.session.close()
     closing.join()
+
+
+@pytest.mark.parametrize("next_id", [{}, {"run_id": "the next"}], ids=["same id", "another id"])
+def test_a_node_of_the_next_job_outwaits_the_last_ones_service_and_may_host(place, next_id):
+    (host,) = place.agents("a", (1, 1), "close_timeout=600")
+    formed(host)
+    host.session.finish()
+    host.expect(Ended)
+    early = place.agent("b", (1, 1), **next_id)
+    assert re.search("earlier job|shutting down", early.expect(Waiting).reason)
+    host.session.close()
+    assert hosts(formed(early)) == ["b"]
 
 
 def test_a_host_that_is_done_stays_until_the_others_know(place):

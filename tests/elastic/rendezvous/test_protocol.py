@@ -2,7 +2,7 @@
 
 import pytest
 
-from stagewire.elastic.rendezvous import Cause, Ended, Formed, Lost, Regroup, Waiting
+from stagewire.elastic.rendezvous import Cause, Ended, Formed, Lost, Regroup, Waiting, store
 from stagewire.elastic.rendezvous.lease import Lease
 from stagewire.elastic.rendezvous.records import BOARD
 from tests.elastic.rendezvous.simulation import World
@@ -118,6 +118,43 @@ def test_a_node_that_is_cut_off_stops_itself_and_comes_back():
     assert first.last(Formed).restarts == 0
 
 
+def test_the_workers_of_a_frozen_agent_die_before_the_others_go_on():
+    world, (first, second) = started(2, 1)
+    second.freeze(100)
+    world.run(200)
+    assert world.history == [["n0", "n1"], ["n0"], ["n0", "n1"]]
+    assert first.last(Formed).restarts == 0
+
+
+def test_a_node_that_has_given_up_is_still_fenced():
+    world, (first, second) = started(2, grace=1e9)
+    for host in first, second:
+        host.node.receive(store.Closing(), host.clock)
+    world.run(20)
+    assert second.last(Lost)
+    assert second.group  # It may save for as long as the service stays.
+    for host in first, second:
+        host.cut()
+    world.wipe()
+    world.run(1)
+    assert not world.live
+
+
+def test_the_node_whose_trouble_came_first_leads_though_it_reports_last():
+    world, hosts = started(3, grace=1e-3)
+    for host, troubled in (hosts[2], True), (hosts[1], True), (hosts[2], False):
+        host.node.suspect(troubled)
+        world.run(3)
+    assert not hosts[0].last(Regroup)
+    world.grace = 1e6
+    hosts[0].fail()
+    world.run(1)
+    for host in hosts[2], hosts[1]:
+        host.fail()
+        world.run(1)
+    assert [failure.host for failure in world.board.reports.values()] == ["n1", "n0", "n2"]
+
+
 def test_a_node_that_comes_back_after_the_end_does_not_run_the_job_again():
     world, (first, second) = started(2, 1)
     second.cut(100)
@@ -178,6 +215,14 @@ def test_order_and_counts_survive_a_store_that_forgets_everything():
     assert (group.generation, group.restarts, group.resizes) == (2, 1, 1)
 
 
+def test_a_store_that_forgets_everything_is_named_as_the_reason():
+    for seed in range(10):
+        world, hosts = started(2, seed=seed)
+        world.wipe()
+        world.run(10)
+        assert all(e.reason for host in hosts for e in host.events if isinstance(e, Regroup))
+
+
 def test_a_job_that_was_stopped_starts_afresh_and_one_that_was_killed_may_change_terms():
     world, hosts = started(2, max_restarts=1)
     hosts[0].fail()
@@ -228,9 +273,9 @@ def chaos(seed):
         world.add()
     for _ in range(25):
         world.run(choose.choice([0.01, 1, 15]) * choose.random())
-        alive = [host for host in world.hosts if host.alive and not host.leaving]
+        alive = [host for host in world.hosts if host.alive and not (host.leaving or host.frozen)]
         host = choose.choice(alive or [world.add()])
-        match choose.randrange(9):
+        match choose.randrange(10):
             case 0:
                 host.kill()
             case 1:
@@ -244,6 +289,8 @@ def chaos(seed):
             case 6:
                 host.hang_up()
                 host.cut(choose.choice([0, 3]))
+            case 7:
+                host.freeze(choose.uniform(0, 30))
             case _:
                 world.add()
 

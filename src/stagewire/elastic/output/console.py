@@ -3,16 +3,17 @@
 import fcntl
 import os
 import select
-import signal
 import stat
 import threading
 from collections import deque
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
 from stagewire.elastic.output.screen import Screen, Source
+from stagewire.elastic.signals import start_thread
 
+#: Seconds that a console may take nothing at the job's end, before the log files have to do.
+CONSOLE_PATIENCE = 10.0
 _CHUNK = 1 << 16
 # Beyond this many waiting parts, streams keep their own order but not that between them.
 _MOST_PARTS = 4096
@@ -20,13 +21,13 @@ _MOST_PARTS = 4096
 _MOST_HELD = 1 << 22
 
 
-def start_thread(target: Callable[[], None]) -> threading.Thread:
-    """Starts a thread that takes no signals, since the keeper waits for SIGCHLD in its own."""
-    thread = threading.Thread(target=target, daemon=True)
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-    thread.start()
-    signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-    return thread
+def write_some(stream: int, data: memoryview) -> memoryview:
+    """Waits until the stream takes some of `data`, and returns the rest."""
+    while True:
+        try:
+            return data[os.write(stream, data) :]
+        except BlockingIOError:  # Another process has made the console non-blocking.
+            select.select([], [stream], [])
 
 
 @dataclass(eq=False)
@@ -129,11 +130,8 @@ class Console:
 
     def _write_all(self, stream: int, data: memoryview) -> None:
         while data:
-            try:
-                data = data[os.write(stream, data) :]
-                self.writes += 1
-            except BlockingIOError:  # Another process has made the console non-blocking.
-                select.select([], [stream], [])
+            data = write_some(stream, data)
+            self.writes += 1
 
 
 def _batches(pieces: list[bytes]) -> list[bytearray]:

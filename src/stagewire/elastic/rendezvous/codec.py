@@ -108,6 +108,7 @@ def _board(*values: Any) -> Board:
         phase=Phase(raw.phase),
         tally=Tally(*raw.tally),
         seats=tuple(Seat(n, t, Member(*member), Fate(fate)) for n, t, member, fate in raw.seats),
+        troubled=tuple(raw.troubled),
         cause=raw.cause and Cause(raw.cause),
         reports={name: Failure(*report) for name, report in raw.reports.items()},
     )

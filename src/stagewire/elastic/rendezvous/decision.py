@@ -47,11 +47,13 @@ def decide(board: Board, nodes: Sightings, now: float, last_call: float) -> tupl
         due = now
 
     if board.phase is Phase.GATHERING:
-        if len(candidates) < board.terms.min_nodes:
-            remark = f"{len(candidates)} of the {board.terms.min_nodes} nodes needed are here"
+        here = len(candidates)
+        noun, verb = ("node", "is") if here == 1 else ("nodes", "are")
+        if here < board.terms.min_nodes:
+            remark = f"{here} of the {board.terms.min_nodes} nodes needed {verb} here"
             return replace(board, remark=remark), math.inf
         if now < due:
-            return replace(board, remark=f"{len(candidates)} nodes are here; more may come"), due
+            return replace(board, remark=f"{here} {noun} {verb} here; more may come"), due
         return decide(_form(board, candidates[:room], nodes), nodes, now, last_call)
     if board.phase is Phase.STOPPING or not newcomers:
         return replace(board, remark="the previous group has yet to stop"), math.inf
@@ -91,18 +93,26 @@ def _take_fates(board: Board, nodes: Sightings) -> Board:
 
 def _take_reports(board: Board, nodes: Sightings) -> Board:
     tickets = {seat.node: seat.ticket for seat in board.seats}
-    new = {
-        name: node.entry.report
-        for name, node in nodes.items()
-        if node.entry.report and node.entry.seated == tickets.get(name)
-    }
+    entries = {name: n.entry for name, n in nodes.items() if n.entry.seated == tickets.get(name)}
+    # The order in which the store heard of each node's trouble, which needs no clock.
+    order = [
+        name
+        for name in dict.fromkeys([*board.troubled, *entries])
+        if name not in entries or _is_troubled(entries[name])
+    ]
+    board = replace(board, troubled=tuple(order[:MOST_REPORTS]))
+    new = {name: entry.report for name, entry in entries.items() if entry.report}
     if not new:
         return board
     generation = board.tally.generation
     reports = {**board.reports, **new} if board.failed_in == generation else new
-    # Otherwise they stay in the order in which the store took them, which needs no clock.
-    ranked = sorted(reports.items(), key=lambda pair: pair[1].consequence)
+    places = {name: place for place, name in enumerate(order)}
+    ranked = sorted(reports.items(), key=lambda r: (r[1].consequence, places.get(r[0], math.inf)))
     return replace(board, reports=dict(ranked[:MOST_REPORTS]), failed_in=generation)
+
+
+def _is_troubled(entry: Entry) -> bool:
+    return not entry.report.consequence if entry.report else entry.troubled
 
 
 def _judge(board: Board, nodes: Sightings) -> Board:
@@ -179,6 +189,7 @@ def _form(board: Board, names: list[str], nodes: Sightings) -> Board:
     return replace(
         board,
         phase=Phase.RUNNING,
+        troubled=(),
         tally=Tally(last.generation + 1, last.restarts + failed, last.resizes + resized),
         seats=tuple(Seat(n, e.ticket, e.member) for n, e in zip(names, entries, strict=True)),
     )

@@ -86,8 +86,8 @@ class Regroup:
     reason: str
     #: The reports so far. The next `Formed` or `Ended` has the final list.
     failures: tuple[Failure, ...] = ()
-    #: If set, this node has lost touch, and the others will go on without it. Its workers must be
-    #: dead within so many seconds, whatever their grace period.
+    #: If set, this node has lost touch, and the others will go on without it. Its workers are
+    #: killed in so many seconds, at the session's deadline, whatever their grace period.
     within: float | None = None
 
 

@@ -79,5 +79,8 @@ class LocalStore:
     def send(self, request: Request) -> None:
         self._table.serve(request, self._post)
 
+    def retire(self) -> None:
+        pass
+
     def close(self) -> None:
         self._table.forget(self._post)

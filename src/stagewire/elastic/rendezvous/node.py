@@ -1,9 +1,9 @@
 """One node's side of the protocol, without I/O.
 
 The agent's commands and the store's replies go in; `advance` then returns requests for the store
-and events for the agent, and sets `due`. Times are seconds on this node's own monotonic clock.
+and events for the agent, and sets `due`. Times are seconds on this node's own clock.
 
-A node runs workers only in a seat that bears its current ticket, and only while its lease holds.
+A node runs workers only in a seat that bears its current ticket, and only until its `deadline`.
 """
 
 import math
@@ -36,6 +36,7 @@ from stagewire.secret import REMEDY
 #: Seconds of waiting that pass without a word.
 _QUIET = 2.0
 _PAUSES = 0.02, 0.5
+_RESTARTED = "the rendezvous was restarted"
 
 
 class Node:
@@ -61,6 +62,10 @@ class Node:
         #: From `Formed` until `join`.
         self._seated = False
         self._stopping = False
+        #: The end of the lease at its first gap in this seat. No later heartbeat mends that.
+        self._lapsed_at = math.inf
+        #: The store is closing, and this node has had no part in the run that it served.
+        self._outsider = False
         self._waiting_since = self._hopeless_since = now
         self._remark = ""
         #: The board when this node came, which may be left from an earlier run.
@@ -76,6 +81,7 @@ class Node:
 
     def join(self, member: Member, now: float) -> None:
         self._seated = self._stopping = False
+        self._lapsed_at = math.inf
         self._waiting_since = self._hopeless_since = now
         self._remark = ""
         self._declare(member=member, ticket=self._entry.ticket + 1)
@@ -83,6 +89,10 @@ class Node:
     def report_failure(self, failure: Failure) -> None:
         if self._seated:
             self._declare(report=failure)
+
+    def suspect(self, troubled: bool) -> None:
+        if self._seated:
+            self._declare(troubled=troubled)
 
     def finish(self) -> None:
         if self._seated and not self._entry.lapsed:
@@ -102,6 +112,22 @@ class Node:
             return False
         held = self._lease.request or self._lease.revision != "" or self._leadership.in_office
         return self._trouble is not None or not held
+
+    @property
+    def deadline(self) -> float:
+        """When every process of this node's generation must be killed. It outlasts `Lost`."""
+        board = self.view.board
+        if not self._seated or (board and board.ended and board.run == self._entry.run):
+            return math.inf
+        return min(self._lapsed_at, self._lease.until) + self._interval / 10
+
+    def successor(self, now: float) -> "Node | None":
+        """If this node came upon the end of an earlier job, one to try again in a new store."""
+        if not self._outsider or self._over or self._entry.leaving:
+            return None
+        node = Node(self.name, self._settings, self._entry.member, now)
+        node._hopeless_since = self._hopeless_since
+        return node
 
     def receive(self, reply: Reply, now: float) -> None:
         self._fence(now)  # Before a late answer can renew a lease that has had a gap.
@@ -123,8 +149,11 @@ class Node:
             case store.Closing():
                 if board := self.view.board:
                     self._follow(board, now)
-                cause = "whoever hosts it has stopped"
-                self._lose(RendezvousError(f"{self._settings.place} is shutting down: {cause}"))
+                spare = board and board.seats and board.run == self._entry.run
+                if self._entry.seated or spare:
+                    text = f"{self._settings.place} is shutting down: whoever hosts it has stopped"
+                    self._lose(RendezvousError(text))
+                self._outsider = not self._over
             case store.Stranger(who):
                 self._stranger = who
 
@@ -135,7 +164,7 @@ class Node:
             if board := self.view.board:
                 self._follow(board, now)
             elif self._seated:
-                self._regroup(Cause.DEPARTURE, "the rendezvous was restarted")
+                self._regroup(Cause.DEPARTURE, _RESTARTED)
         dues = [self._keep_time(now) if not self._over else math.inf]
         if self._seated and now < self._lease.until:
             dues.append(self._lease.until)
@@ -194,18 +223,20 @@ class Node:
 
     def _fence(self, now: float) -> None:
         entry = self._entry
-        if self._seated and now >= self._lease.until and not (entry.lapsed or entry.finished):
+        if not self._seated or now < self._lease.until:
+            return
+        self._lapsed_at = min(self._lapsed_at, self._lease.until)
+        if not (entry.lapsed or entry.finished):
             self._stopping = True
             self._declare(lapsed=True)
             reason = f"this node lost touch with {self._settings.place}"
-            within = self._interval / 5
-            self._emit(Regroup(Cause.DEPARTURE, reason, within=within))
+            self._emit(Regroup(Cause.DEPARTURE, reason, within=max(self.deadline - now, 0)))
 
     def _follow(self, board: Board, now: float) -> None:
         entry, tally = self._entry, board.tally
         rank = board.ranks.get(self.name)
         if self._seated and entry.run != board.run:
-            self._regroup(Cause.DEPARTURE, "the rendezvous was restarted")
+            self._regroup(Cause.DEPARTURE, _RESTARTED)
         elif entry.run != board.run and (rank is not None or self._has_moved(board)):
             self._entry = entry = replace(entry, run=board.run)
             if rank is None and board.seats:
@@ -239,7 +270,7 @@ class Node:
         self._seated = True
         self._entry = replace(
             entry, seated=entry.ticket, tally=tally, rank=rank, lapsed=False, finished=False,
-            report=None,
+            troubled=False, report=None,
         )  # fmt: skip
         restarts, resizes = tally.restarts, tally.resizes
         previous = board.cause, board.reason, board.failures(tally.generation - 1)
@@ -300,6 +331,7 @@ class Node:
     def _regroup(self, cause: Cause, reason: str, failures: tuple[Failure, ...] = ()) -> None:
         if not self._stopping and not self._entry.leaving:
             self._stopping = True
+            reason = reason or _RESTARTED  # Only a board that never saw this group has none.
             self._emit(Regroup(cause, reason, failures))
 
     def _lose(self, error: StagewireError) -> None:

@@ -53,12 +53,14 @@ class Entry:
     #: The run that it belongs to, once it knows.
     run: str = ""
 
-    #: The ticket that it last ran under. The next four fields describe that generation.
+    #: The ticket that it last ran under. The next five fields describe that generation.
     seated: int = 0
     #: From this, the counts survive a store that has lost its contents.
     tally: Tally = _FRESH
     finished: bool = False
     lapsed: bool = False
+    #: A worker has shown an error of its own, and a report may follow.
+    troubled: bool = False
     report: Failure | None = None
 
     # These two change all the time, and no decision depends on them.
@@ -106,6 +108,8 @@ class Board:
     #: By node, the likeliest origin first, from generation `failed_in`.
     reports: Mapping[str, Failure] = field(default_factory=dict)
     failed_in: int | None = None
+    #: The first nodes of the latest group to show an error of their own, in that order.
+    troubled: tuple[str, ...] = ()
     #: Nodes that can never be seated, with the reason.
     refused: Mapping[str, str] = field(default_factory=dict)
     #: What nodes without a seat are waiting for. Nothing but messages depends on it.

@@ -74,6 +74,9 @@ class RemoteStore:
         else:
             self._requests.put(request)
 
+    def retire(self) -> None:
+        pass
+
     def close(self) -> None:
         self._replace_watch(None)
         self._requests.put(None)

@@ -1,7 +1,7 @@
 """Addresses, found by asking the kernel, so that no host name or interface has to be right."""
 
 import socket
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from ipaddress import ip_address
@@ -45,6 +45,13 @@ def names_loopback(host: str) -> bool:
         return host.lower() == "localhost"
 
 
+def outward(addresses: Iterable[str]) -> str:
+    """This machine's address toward the first of these that is not loopback, or else nothing."""
+    remote = (Endpoint(address, 9) for address in addresses if not names_loopback(address))
+    # Names are passed over, because the caller must not wait for a resolver.
+    return next((own for far in remote for own, _ in toward(far, socket.AI_NUMERICHOST)), "")
+
+
 def reachable(members: tuple[Member, ...], server: str) -> tuple[Member, ...]:
     """Replaces loopback addresses in a group that spans machines.
 
@@ -52,11 +59,8 @@ def reachable(members: tuple[Member, ...], server: str) -> tuple[Member, ...]:
     and the machine itself knows its address toward the others.
     """
     local = {address for address in {m.address for m in members} if names_loopback(address)}
-    if local and names_loopback(server):
-        remote = (Endpoint(m.address, 9) for m in members if m.address not in local)
-        # Names are passed over, because the caller must not wait for a resolver.
-        pairs = (pair for far in remote for pair in toward(far, socket.AI_NUMERICHOST))
-        server = next(pairs, ("", ""))[0]
+    if local and (not server or names_loopback(server)):
+        server = outward(member.address for member in members)
     if not (local and server):
         return members
     return tuple(replace(m, address=server) if m.address in local else m for m in members)

@@ -1,24 +1,23 @@
 """An agent's place in the rendezvous: the driver that gives the protocol a clock and a back end.
 
 One thread owns the `Node`. Commands and replies reach it through one queue, and it never waits on
-the network, so a lease runs out on time whatever the back end does.
+the network, so it notices on time that a lease has run out, whatever the back end does.
 """
 
 import itertools
 import math
 import os
-import signal
-import threading
-import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
 from queue import Empty, SimpleQueue
 from typing import Self
 
+from stagewire.elastic import clock
 from stagewire.elastic.rendezvous import backends, routes
 from stagewire.elastic.rendezvous.codec import Codec, bounded, check_size
 from stagewire.elastic.rendezvous.events import (
+    Ended,
     Event,
     Failure,
     Formed,
@@ -44,6 +43,7 @@ from stagewire.elastic.rendezvous.store import (
     Snapshot,
     Store,
 )
+from stagewire.elastic.signals import blocked, start_thread
 from stagewire.errors import StagewireError
 from stagewire.secret import load_secret
 
@@ -57,10 +57,15 @@ class Session:
     It starts threads, so open it after the last fork. They block all signals. Heartbeats go on
     whatever the caller does. Opening raises a `StagewireError` for what is wrong on this machine,
     such as a missing extra; all later trouble arrives as `Lost`.
+
+    `set_deadline` is told, from another thread and ahead of `Formed`, the time of `clock.now` at
+    which this node's workers must be killed. Each heartbeat moves it. It must not block.
     """
 
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
+    def __init__(
+        self, settings: Settings, set_deadline: Callable[[float], None] = lambda when: None
+    ) -> None:
+        self._settings, self._set_deadline = settings, set_deadline
         self._inbox: SimpleQueue[Reply | Callable[[], object]] = SimpleQueue()
         self._events: deque[Event] = deque()
         self._board: Board | None = None
@@ -68,24 +73,13 @@ class Session:
         # Only the driver's thread touches these three.
         self._node: Node | None = None
         self._unsealed: dict[Request, Request] = {}
-        self._deadline = math.inf
+        self._close_by = math.inf
 
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-        try:
-            self._store: Store
-            if settings.backend == "local":
-                secret = b""
-                self._store = LocalStore(Table(itertools.count()), self._inbox.put)
-            else:
-                secret = load_secret()
-                backend = backends.load(settings.backend)
-                self._store = backend.connect(settings, secret, self._inbox.put)
-            self._codec = Codec(secret, settings.run_id)
-            self._bell = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
-            self._thread = threading.Thread(target=self._drive, name="rendezvous", daemon=True)
-            self._thread.start()
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        self._secret = b"" if settings.backend == "local" else load_secret()
+        self._codec = Codec(self._secret, settings.run_id)
+        self._store = self._connect()
+        self._bell = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
+        self._thread = start_thread(self._drive, "rendezvous")
 
     def fileno(self) -> int:
         """Readable while `events` has something."""
@@ -115,6 +109,10 @@ class Session:
         `Regroup` is worth reporting too: it may be the origin, and it is never counted twice.
         """
         self._command(lambda node: node.report_failure(bounded(failure)))
+
+    def suspect(self, troubled: bool) -> None:
+        """Says whether a worker here has raised. It stops nothing, but reports rank by it."""
+        self._command(lambda node: node.suspect(troubled))
 
     def finish(self) -> None:
         """All workers here have succeeded. `Ended` follows when all have, or else `Regroup`.
@@ -153,50 +151,74 @@ class Session:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _connect(self) -> Store:
+        settings = self._settings
+        if settings.backend == "local":
+            return LocalStore(Table(itertools.count()), self._inbox.put)
+        with blocked():
+            return backends.load(settings.backend).connect(settings, self._secret, self._inbox.put)
+
+    def _start_over(self, node: Node) -> None:
+        """Lets go of a store that is closing. The next may be hosted elsewhere, or here."""
+        self._store.close()
+        self._node, self._unsealed = node, {}
+        for item in self._backlog():
+            if callable(item):
+                item()
+        self._store = self._connect()
+
+    def _backlog(self) -> list[Reply | Callable[[], object]]:
+        return [self._inbox.get() for _ in range(self._inbox.qsize())]
+
     def _command(self, action: Callable[[Node], None]) -> None:
         self._inbox.put(lambda: action(self._node) if self._node else None)
 
     def _join(self, member: Member) -> None:
         check_size(replace(member, address=member.address or "x" * 39))
         if self._node:
-            self._node.join(member, time.monotonic())
+            self._node.join(member, clock.now())
         else:
-            self._node = Node(os.urandom(8).hex(), self._settings, member, time.monotonic())
+            self._node = Node(os.urandom(8).hex(), self._settings, member, clock.now())
 
     def _close(self) -> None:
-        self._deadline = time.monotonic() + (_FAREWELL if self._node else 0)
+        self._close_by = clock.now() + (_FAREWELL if self._node else 0)
         if self._node:
             self._node.close()
 
     def _drive(self) -> None:
         try:
-            while time.monotonic() < self._deadline and not (self._node and self._node.closed):
+            while clock.now() < self._close_by and not (self._node and self._node.closed):
                 self._take_in()
+                if self._node and (successor := self._node.successor(clock.now())):
+                    self._start_over(successor)
                 if self._node:
-                    requests, events = self._node.advance(time.monotonic())
+                    requests, events = self._node.advance(clock.now())
+                    self._set_deadline(self._node.deadline)
                     self._board = self._node.view.board
                     for request in requests:
                         self._store.send(self._seal(request))
                     for event in events:
+                        if isinstance(event, Ended):
+                            self._store.retire()
                         self._tell(self._localize(event))
         except StagewireError as error:
             self._tell(Lost(error))
-        except Exception as error:  # With no heartbeats, the agent must not go on.
+        except Exception as error:  # The deadline moves no more, so the workers die in time.
             self._tell(Lost(RendezvousError(f"the rendezvous broke down: {error!r}")))
             raise
 
     def _take_in(self) -> None:
         """Waits for the first thing to do, and takes what else has come, to decide once on all."""
-        due = min(self._node.due if self._node else math.inf, self._deadline)
+        due = min(self._node.due if self._node else math.inf, self._close_by)
         try:
-            first = self._inbox.get(timeout=min(max(due - time.monotonic(), 0), 3600))
+            first = self._inbox.get(timeout=clock.wait_for(due, clock.now()))
         except Empty:
             return
-        for item in [first, *(self._inbox.get() for _ in range(self._inbox.qsize()))]:
+        for item in [first, *self._backlog()]:
             if callable(item):
                 item()
             elif self._node:
-                self._node.receive(self._open(item), time.monotonic())
+                self._node.receive(self._open(item), clock.now())
 
     def _tell(self, event: Event) -> None:
         self._events.append(event)

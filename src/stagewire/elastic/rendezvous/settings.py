@@ -64,6 +64,8 @@ class Settings:
     @property
     def lease(self) -> float:
         """How long a node's workers may run on after its last heartbeat that was answered."""
+        if self.backend == "local":  # No other node could go on without it.
+            return math.inf
         return self.keep_alive_interval * self.keep_alive_max_attempt
 
     @property

@@ -111,4 +111,7 @@ class Store(Protocol):
     def send(self, request: Request) -> None:
         """Never blocks. Each request but a watch gets exactly one reply, in bounded time."""
 
+    def retire(self) -> None:
+        """The job has ended, so the store need not turn other jobs away for its sake."""
+
     def close(self) -> None: ...

@@ -107,7 +107,7 @@ async def _greeted(
 
 
 class _Store:
-    """All but `send` and `close` runs on the loop."""
+    """All but `send`, `retire` and `close` runs on the loop."""
 
     def __init__(self, settings: Settings, secret: bytes, post: store.Post) -> None:
         self._settings = settings
@@ -124,8 +124,15 @@ class _Store:
     def send(self, request: store.Request) -> None:
         self._loop.call_soon_threadsafe(self._send, request)
 
+    def retire(self) -> None:
+        self._loop.call_soon_threadsafe(self._retire)
+
     def close(self) -> None:
         run(self._close())
+
+    def _retire(self) -> None:
+        if self._hosting and self._hosting.done():
+            self._hosting.result().retired = True
 
     def _send(self, request: store.Request) -> None:
         if isinstance(request, store.Watch):

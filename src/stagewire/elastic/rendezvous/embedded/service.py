@@ -72,7 +72,9 @@ class Service:
         self._attendance: Counter[str] = Counter()
         self._forgetting: dict[str, asyncio.TimerHandle] = {}
         self._clients: set[_Client] = set()
-        self._closing = False
+        #: Its only job has ended, so the port will soon be free for another.
+        self.retired = False
+        self._closing = self._dismissing = False
         self._emptied = asyncio.Event()
         self._claim = claim_port(endpoint) if endpoint.port else None
         self._server = grpc.aio.server(options=_OPTIONS)
@@ -107,7 +109,7 @@ class Service:
 
         Without, they see only a closed connection, and wait for the service to come back.
         """
-        self._closing = True
+        self._closing, self._dismissing = True, patience > 0
         if patience:
             for client in self._clients:
                 client.post(store.Closing())
@@ -116,10 +118,13 @@ class Service:
                     while any(client.counts for client in self._clients):
                         self._emptied.clear()
                         await self._emptied.wait()
+        linger = max((client.linger for client in self._clients if client.counts), default=0)
         # Streams that the server had to cancel would make gRPC write to the clients' terminals.
         for client in self._clients:
             client.dismiss()
         await self._server.stop(grace=1.0)
+        # Their workers may run for so long yet, and a successor would know nothing of them.
+        await asyncio.sleep(linger)
         self._unclaim()
         for timer in self._forgetting.values():
             timer.cancel()
@@ -147,6 +152,8 @@ class Service:
             return
         client = _Client(self._tables.setdefault(hello.job, Table(self._revisions)), hello.linger)
         self._clients.add(client)
+        if self._dismissing:
+            client.post(store.Closing())
         self._attendance[hello.job] += 1
         if timer := self._forgetting.pop(hello.job, None):
             timer.cancel()
@@ -176,7 +183,7 @@ class Service:
                 address = unquote(stream.peer()).partition(":")[2].rpartition(":")[0]
                 self._report_stranger(hello.job, f"a node at {address}")
             await stream.abort(grpc.StatusCode.UNAUTHENTICATED, "a different secret")
-        if self._closing and not hello.observer:
+        if (self._closing or (self.retired and not served)) and not hello.observer:
             await stream.abort(grpc.StatusCode.UNAVAILABLE, "it is shutting down")
         if not served and not hello.observer:
             await stream.abort(
@@ -197,7 +204,7 @@ class Service:
 class _Client:
     def __init__(self, table: Table, linger: float) -> None:
         self._table = table
-        self._linger = linger
+        self.linger = linger
         self._outbox: deque[wire.Reply] = deque()
         self._stirred = asyncio.Event()
         self._dismissed = False
@@ -228,7 +235,7 @@ class _Client:
             reader.cancel()
             self._table.forget(self.post)
             if self._entry and time.monotonic() - self._heard < _PROMPT:
-                loop.call_later(self._linger, self._table.expire, *self._entry)
+                loop.call_later(self.linger, self._table.expire, *self._entry)
 
     def dismiss(self) -> None:
         self._dismissed = True
