@@ -52,6 +52,11 @@ class Relaunch:
 
 
 @dataclass(frozen=True)
+class StopAtCommit:
+    """Ask the workers that have a `State` to stop at their next commit."""
+
+
+@dataclass(frozen=True)
 class Say:
     lines: list[str]
     #: Workers may be in the middle of a line. Otherwise none is left, and the terminal is mended.
@@ -67,4 +72,4 @@ class Record:
 
 
 _ToRendezvous = Join | Blame | Suspect | Finish | Leave
-Effect = Command | _ToRendezvous | Launch | Relaunch | Say | Record
+Effect = Command | _ToRendezvous | Launch | Relaunch | StopAtCommit | Say | Record

@@ -172,8 +172,8 @@ class _Keeper:
                 generation.forward(number)
             case Forward(number), None if number in NOTICE_SIGNALS:
                 self.node.notices.add(number)
-            case Stop(number, grace), Generation() as generation:
-                generation.stop(number, grace)
+            case Stop(number, grace, spared), Generation() as generation:
+                generation.stop(number, grace, spared)
             case Kill(), Generation() as generation:
                 generation.clear()
 

@@ -8,7 +8,7 @@ background job.
 import os
 import select
 import signal
-from collections.abc import Callable, Container
+from collections.abc import Callable, Collection, Container
 from dataclasses import dataclass, field
 
 from stagewire.elastic import linux
@@ -81,16 +81,19 @@ class Workers:
                 self._on_other_death(ended)
                 os.waitpid(ended, 0)
 
-    def stop(self, number: int) -> None:
-        self.send_signal(number)
+    def stop(self, number: int, spared: Collection[int]) -> None:
+        """What is in a spared worker's group counts as left over, since it is not signalled."""
+        self._groups.difference_update(spared)
+        self.send_signal(number, spared)
         for worker in self.running.values():
-            if worker.target(number) == worker.pid:
+            if worker.target(number) == worker.pid and worker.pid not in spared:
                 worker.owed = number
 
-    def send_signal(self, number: int) -> None:
+    def send_signal(self, number: int, spared: Collection[int] = ()) -> None:
         """Signals the workers, and what is left in the groups of those that have ended."""
         for worker in self.running.values():
-            send_signal(worker.target(number), number)
+            if worker.pid not in spared:
+                send_signal(worker.target(number), number)
         # The number of a group that has emptied may belong to a stranger by now.
         if left := [group for group in self._groups - self.running.keys() if _exists(group)]:
             for group in {process.group for process in descendants()}.intersection(left):
