@@ -10,6 +10,12 @@ from pathlib import Path
 
 import pytest
 
+from stagewire.elastic.rendezvous import parse_settings
+from stagewire.elastic.rendezvous.codec import Codec
+from stagewire.elastic.rendezvous.embedded.client import survey
+from stagewire.elastic.rendezvous.records import BOARD
+from stagewire.secret import load_secret
+from tests.elastic.rendezvous.agents import until
 from tests.launcher.launch import NAMELESS, OBEY, heard, succeed
 
 # A test that ends has waited for none of these.
@@ -284,23 +290,29 @@ def test_an_agent_is_small_even_as_the_coordinator(pair):
     succeed(nodes)
 
 
-def test_a_worker_that_raised_first_leads_though_another_nodes_exits_first(pair):
+def test_a_worker_that_raised_first_leads_though_another_nodes_exits_first(launch, meeting):
     source = """
         import atexit
-        if RANK == 1:
+        if sys.argv[1] == "slow":
             atexit.register(forever)
-            atexit.register(tell)
             raise ValueError("a bad batch")
+        tell()
         gate()
         raise RuntimeError("waited too long")
     """
-    nodes = pair(PATIENT, source)
-    nodes[1].hear()
-    time.sleep(0.5)  # Nothing shows when the news has reached the leader.
+
+    def board():
+        settings = parse_settings(endpoint=meeting.split()[-1], min_nodes=2, max_nodes=2)
+        records = survey(settings, secret := load_secret(), 60)[settings.run_id]
+        return Codec(secret, settings.run_id).open(BOARD, records[BOARD])
+
+    nodes = [launch(f"{meeting} {PATIENT} --nnodes 2", source, pace) for pace in ("quick", "slow")]
+    nodes[0].hear()
+    until(lambda: board().troubled)
     nodes[0].open_gate()
     for node in nodes:
         assert node.finish() == 1
-        assert re.match(r"rank 1 .* failed first: it raised ValueError", summary(node))
+        assert re.match(r"rank .* failed first: it raised ValueError", summary(node))
 
 
 def test_a_notice_that_finds_no_worker_waits_for_one_that_handles_it(pair):

@@ -37,7 +37,7 @@ def regrouping(job: Job, regroup: Regroup) -> str:
 
 
 def lapsed(job: Job) -> str:
-    return f"this node's lease at {job.rendezvous.place} has run out"
+    return f"this node lost touch with {job.rendezvous.place}, and its lease has run out"
 
 
 def regrouped(job: Job, previous: Attempt | None, group: Formed) -> list[str]:

@@ -119,7 +119,7 @@ def test_a_node_that_is_cut_off_stops_itself_and_comes_back():
 
 
 def test_the_workers_of_a_frozen_agent_die_before_the_others_go_on():
-    world, (first, second) = started(2, 1)
+    world, (first, second) = started(2, 1, read_timeout=30)
     second.freeze(100)
     world.run(200)
     assert world.history == [["n0", "n1"], ["n0"], ["n0", "n1"]]
