@@ -298,9 +298,10 @@ class Node:
     def _keep_time(self, now: float) -> float:
         """Gives up when that is due, and returns when to think of it next."""
         settings, board = self._settings, self.view.board
-        if now > self.due + self._interval:  # It was this node that slept, and not the store.
-            self._hopeless_since = now
-            self._answered_at = None if self._answered_at is None else now
+        if (slept := now - self.due) > self._interval:  # That time is not held against the store.
+            self._hopeless_since = min(self._hopeless_since + slept, now)
+            if self._answered_at is not None:
+                self._answered_at = min(self._answered_at + slept, now)
         why = f": {self._trouble}" if self._trouble else ""
         due = math.inf
         if self._answered_at is not None:
