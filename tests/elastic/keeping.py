@@ -23,7 +23,7 @@ from stagewire.elastic.keeper import start_keeper
 exec(sys.argv[2])
 test = socket.socket(fileno=int(sys.argv[1]))
 test.set_inheritable(False)
-with start_keeper(tempfile.mkdtemp(), Deadline()) as channel:
+with tempfile.TemporaryDirectory() as files, start_keeper(files, Deadline()) as channel:
     keeper = channel._connection
     while data := (source := select.select([test, keeper], [], [])[0][0]).recv(1 << 16):
         (keeper if source is test else test).sendall(data)
