@@ -9,7 +9,7 @@ export PATH := $(BIN):$(PATH)
 .PHONY: demo test test-install lint format bench build servers proto clean
 
 demo: build
-	$(BIN)/stagewire run --nproc-per-node 2 examples/train_gpt.py
+	$(BIN)/stagewire run --nproc-per-node 2 --max-restarts 3 examples/train_gpt.py
 
 test: lint
 	$(BIN)/pytest --numprocesses 2 --dist loadfile

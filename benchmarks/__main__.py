@@ -1,6 +1,6 @@
 """Runs every benchmark in turn. Each module also runs alone, with `python -m`."""
 
-from benchmarks import launcher, meeting, pipelines, resources, round_trips, training
+from benchmarks import launcher, meeting, pipelines, resources, round_trips, survival, training
 
 if __name__ == "__main__":
     round_trips.main([])
@@ -9,3 +9,4 @@ if __name__ == "__main__":
     pipelines.main([])
     launcher.main()
     meeting.main()
+    survival.main()
