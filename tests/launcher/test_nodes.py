@@ -10,6 +10,12 @@ from pathlib import Path
 
 import pytest
 
+from stagewire.elastic.rendezvous import parse_settings
+from stagewire.elastic.rendezvous.codec import Codec
+from stagewire.elastic.rendezvous.embedded.client import survey
+from stagewire.elastic.rendezvous.records import BOARD
+from stagewire.secret import load_secret
+from tests.elastic.rendezvous.agents import until
 from tests.launcher.launch import NAMELESS, OBEY, heard, succeed
 
 # A test that ends has waited for none of these.
@@ -282,3 +288,54 @@ def test_an_agent_is_small_even_as_the_coordinator(pair):
     process = Path(f"/proc/{nodes[0].process.pid}")
     assert int(re.search(r"VmHWM:\s*(\d+)", (process / "status").read_text())[1]) < 60_000
     succeed(nodes)
+
+
+def test_a_worker_that_raised_first_leads_though_another_nodes_exits_first(launch, meeting):
+    source = """
+        import atexit
+        if sys.argv[1] == "slow":
+            atexit.register(forever)
+            raise ValueError("a bad batch")
+        tell()
+        gate()
+        raise RuntimeError("waited too long")
+    """
+
+    def board():
+        settings = parse_settings(endpoint=meeting.split()[-1], min_nodes=2, max_nodes=2)
+        records = survey(settings, secret := load_secret(), 60)[settings.run_id]
+        return Codec(secret, settings.run_id).open(BOARD, records[BOARD])
+
+    nodes = [launch(f"{meeting} {PATIENT} --nnodes 2", source, pace) for pace in ("quick", "slow")]
+    nodes[0].hear()
+    until(lambda: board().troubled)
+    nodes[0].open_gate()
+    for node in nodes:
+        assert node.finish() == 1
+        assert re.match(r"rank .* failed first: it raised ValueError", summary(node))
+
+
+def test_a_notice_that_finds_no_worker_waits_for_one_that_handles_it(pair):
+    source = """
+        tell()
+        gate()
+        signal.signal(signal.SIGUSR1, lambda *_: sys.exit(0))
+        forever()
+    """
+    (first,) = pair("--event-log-handler console", source, ranks=[0])
+    first.await_message('"started"')
+    first.send(signal.SIGUSR1)
+    (second,) = pair("", "pass", ranks=[1])
+    first.hear()
+    first.open_gate()
+    assert (first.finish(), second.finish()) == (0, 0)
+
+
+def test_a_node_that_is_refused_does_not_ask_to_be_replaced(launch, meeting):
+    flags = f"{meeting} --departure-code 75 --rdzv-conf keep_alive_interval=0.5"
+    job = launch(f"{flags} --nnodes 1", OBEY)
+    job.hear()
+    refused = launch(f"{flags} --nnodes 2", OBEY)
+    assert refused.finish() == 1
+    assert "give every node the same" in refused.errors
+    succeed([job])
