@@ -44,7 +44,7 @@ class Hollow(Tensor):
             "of that layer, so that it is tied; loss_fn may use only the last layers' weights."
         )
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"<{self._description}>"
 
 

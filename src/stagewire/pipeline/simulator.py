@@ -35,7 +35,7 @@ class Simulation:
     """For each stage, the most that it holds at once."""
     period: float
     """The longest that a stage takes from its first pass to its last. Steps follow one another at
-    this interval if nothing between them, such as clipping, makes the stages wait for each other."""
+    this interval unless something between them, such as clipping, makes the stages wait."""
 
     @property
     def pace(self) -> float:

@@ -55,7 +55,7 @@ class Withheld(Tensor):
     def __reduce_ex__(self, protocol: Any) -> Any:
         return Tensor.detach, (self.resolve().detach(),)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"<{self.dtype} tensor of shape {list(self.shape)} from an earlier stage>"
 
 
