@@ -179,7 +179,7 @@ def test_commits_are_thinned_out_and_the_count_carries_on(tmp_path):
             for _ in range(calls):
                 state.commit(every=3)
         assert state.status.commit == commits
-    with State(write_every=None, weights=torch.zeros(1 << 20)) as state:
+    with State(path=tmp_path, write_every=None, weights=torch.zeros(1 << 20)) as state:
         for _ in range(200):
             state.commit(overhead=1e-4)
     assert 1 <= state.status.commit <= 3
@@ -214,9 +214,9 @@ def test_memory_is_checked_against_the_cgroup_before_it_is_taken(tmp_path, monke
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(f"{content}\n")
     monkeypatch.setattr(slots, "check_room", lambda *plan: room.check_room(*plan, str(tmp_path)))
-    State(write_every=None, weights=torch.zeros(6 << 20, dtype=torch.uint8)).close()
+    State(path=tmp_path, write_every=None, weights=torch.zeros(6 << 20, dtype=torch.uint8)).close()
     with pytest.raises(CheckpointError, match=r"3 copies of 7.*limited to 40.0 MiB.*only 20.0 MiB"):
-        State(write_every=None, weights=torch.zeros(7 << 20, dtype=torch.uint8))
+        State(path=tmp_path, write_every=None, weights=torch.zeros(7 << 20, dtype=torch.uint8))
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,5 @@
 """`State`: what a script must not lose, and the calls that keep it."""
 
-import itertools
 import os
 from collections.abc import Collection
 from typing import Any, Self
@@ -9,8 +8,6 @@ from stagewire.elastic.state.committing import Committer, Status
 from stagewire.elastic.state.items import Value
 from stagewire.elastic.state.recovery import Wishes
 from stagewire.elastic.state.tracking import track
-
-_ordinals = itertools.count()
 
 
 class State:
@@ -22,7 +19,8 @@ class State:
 
     Args:
         path: The directory for checkpoints, which every rank must see. By default the one in
-            `STAGEWIRE_STATE`, or else `stagewire-state/<run id>`.
+            `STAGEWIRE_STATE`, or else `stagewire-state/<run id>`. It is also what a restart knows
+            this `State` by, so only a process's first can do without.
         write_every: The seconds between checkpoints. With None, the disk is not used.
         per_rank: The items that differ by rank, and keep their first values when the number of
             ranks has changed. Without this, such an item is then refused.
@@ -42,15 +40,15 @@ class State:
         per_rank = [per_rank] if isinstance(per_rank, str) else list(per_rank)
         if write_every is not None and not write_every >= 0:
             raise ValueError(f"write_every must be a number of seconds or None, not {write_every}")
-        if path is not None and (write_every is None or not os.fspath(path).strip()):
-            raise ValueError("path must name a directory, and cannot go with write_every=None")
+        if path is not None and not os.fspath(path).strip():
+            raise ValueError("path must name a directory")
         for name in items:
             if not name.isidentifier() or hasattr(State, name):
                 raise ValueError(f"an item cannot be called {name!r}: choose another name")
         for name in set(per_rank) - items.keys():
             raise ValueError(f"per_rank names {name!r}, which is not one of the items")
         vars(self).update(items)
-        wishes = Wishes(path, write_every, per_rank, next(_ordinals))
+        wishes = Wishes(path, write_every, per_rank)
         object.__setattr__(self, "_committer", Committer(track(vars(self)), wishes))
 
     def commit(self, *, every: int = 1, overhead: float | None = None) -> None:

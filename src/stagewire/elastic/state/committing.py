@@ -1,5 +1,6 @@
 """A `State`'s life in one process: from restoring, through its commits, to a stop or the end."""
 
+import itertools
 import os
 import signal
 import sys
@@ -15,7 +16,7 @@ from stagewire.checkpoints import CheckpointError
 from stagewire.elastic.heartbeat import progress
 from stagewire.elastic.state.background import Background
 from stagewire.elastic.state.choices import Label, Stamp
-from stagewire.elastic.state.holder import Holding
+from stagewire.elastic.state.identity import holding_for, in_use
 from stagewire.elastic.state.items import Item
 from stagewire.elastic.state.peers import Peers
 from stagewire.elastic.state.recovery import Wishes, recover
@@ -26,6 +27,8 @@ from stagewire.elastic.state.stopping import ExitHook, StopRequest
 from stagewire.elastic.terminal import say
 from stagewire.errors import ClosedError
 from stagewire.transport import Streams
+
+_joins = itertools.count(1)
 
 
 class Status(NamedTuple):
@@ -45,10 +48,10 @@ class Committer:
         self.items = items
         self._releases = self._is_busy = self._is_closed = False
         with ExitStack() as undo:
-            self._holding = undo.enter_context(closing(Holding.connect(wishes.ordinal)))
+            self._holding = undo.enter_context(holding_for(wishes.path))
             self._shelf = shelf = Shelf(self._holding)
             undo.callback(lambda: shelf.close(self._releases))
-            streams = _join(wishes.ordinal)
+            streams = _join()
             undo.callback(streams.close, "its State has closed")
             self._peers = peers = Peers(streams)
             self._start = start = recover(peers, self._holding, shelf, items, wishes, undo)
@@ -72,6 +75,7 @@ class Committer:
             stop.listen()
             self._background = Background(peers, shelf, start, wishes.write_every, stop.is_overdue)
             undo.callback(ExitHook(self._at_exit).cancel)
+            undo.enter_context(in_use(wishes.path))
             self._resources = undo.pop_all()
 
     def commit(self, every: int, overhead: float | None) -> None:
@@ -203,8 +207,8 @@ class Committer:
             say(str(failure))
 
 
-def _join(ordinal: int) -> Streams:
-    purpose = f"state {ordinal + 1}"
+def _join() -> Streams:
+    purpose = f"state {next(_joins)}"
     if "WORLD_SIZE" not in os.environ and dist.is_available() and dist.is_initialized():
         return Streams.join(purpose, rank=dist.get_rank(), world_size=dist.get_world_size())
     return Streams.join(purpose)

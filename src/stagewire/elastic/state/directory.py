@@ -31,12 +31,10 @@ def run_id() -> str:
     return "" if name == "none" else name
 
 
-def named_path(path: str | os.PathLike[str] | None, ordinal: int) -> Path | None:
+def named_path(path: str | os.PathLike[str] | None) -> Path | None:
     """The directory, if it would be the same in a new start of this job."""
     if path is None:
         path = os.environ.get(VARIABLE, "").strip() or (run_id() and default_path(run_id()))
-        if path and ordinal:
-            path = Path(path, f"state-{ordinal + 1}")
     return Path(path).expanduser().absolute() if path else None
 
 

@@ -84,7 +84,7 @@ class Holder:
         self._events = select.epoll()
         self._events.register(self._listener, select.EPOLLIN)
         self._clients: dict[int, _Client] = {}
-        self._lockers: dict[tuple[int, int], _Locker] = {}
+        self._lockers: dict[tuple[int, str], _Locker] = {}
         self._first_generation: int | None = None
 
     def fileno(self) -> int:
@@ -142,9 +142,9 @@ class Holder:
     def _obey(self, client: _Client, message: dict[str, Any], descriptors: list[int]) -> None:
         locker = client.locker
         match message:
-            case {"rank": rank, "ordinal": ordinal}:
+            case {"rank": rank, "key": key}:
                 client.rank = rank
-                locker = client.locker = self._lockers.setdefault((rank, ordinal), locker)
+                locker = client.locker = self._lockers.setdefault((rank, key), locker)
                 welcome = {
                     "names": list(locker.descriptors),
                     "memo": locker.memo,
@@ -181,8 +181,8 @@ class Holding:
         self.command = "" if "RANK" in os.environ else own_command()
 
     @classmethod
-    def connect(cls, ordinal: int) -> Self:
-        """For the process's `State` of that number."""
+    def connect(cls, key: str) -> Self:
+        """For the `State` that `key` names in every generation."""
         self = cls()
         name, _, rank = os.environ.get(VARIABLE, "").partition(" ")
         if not name:
@@ -192,7 +192,7 @@ class Holding:
             connection.connect(f"\0{name}")
             if peer_of(connection)[1] != os.geteuid():
                 raise PermissionError("it runs as another user")
-            _send(connection, {"rank": int(rank), "ordinal": ordinal})
+            _send(connection, {"rank": int(rank), "key": key})
             welcome, descriptors = _receive(connection)
         except OSError as error:
             connection.close()

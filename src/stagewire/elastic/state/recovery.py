@@ -34,8 +34,6 @@ class Wishes(NamedTuple):
     path: str | os.PathLike[str] | None
     write_every: float | None
     per_rank: Collection[str]
-    #: How many `State`s this process has made before.
-    ordinal: int
 
 
 class _Hello(NamedTuple):
@@ -84,8 +82,8 @@ def recover(
     kinds = _common_kinds(hellos, items)
     nodes = [hello.node for hello in hellos]
 
-    memos = [hello.memo for hello in hellos if hello.memo]
-    named = directories.named_path(wishes.path, wishes.ordinal)
+    memos = [hello.memo for hello in hellos if "job" in hello.memo]
+    named = directories.named_path(wishes.path)
     job, path, token = peers.gather(_identity(memos, named))[0]
     path = named or path  # Nodes may mount it in different places.
     directory = None if wishes.write_every is None else Directory(path, job, holding)
