@@ -53,8 +53,9 @@ class ElasticDataLoader(Generic[_Item]):
     """Batches that carry on after a restart, with no sample repeated or skipped. `State` tracks it.
 
     `batch_size` is that of all ranks together, so the batches do not depend on their number. Each
-    pass yields the rest of the present epoch. The position counts what has been handed out, not
-    what `DataLoader`, which gets the other `options`, has read ahead.
+    pass yields the rest of the present epoch, which may be nothing, and then advances `epoch`. The
+    position counts what has been handed out, not what `DataLoader`, which gets the other `options`,
+    has read ahead.
 
     `num_replicas` and `rank` choose this rank's share. They default to those of torch's process
     group, and without one to the whole batch, which is what a `Pipeline` takes.
@@ -109,12 +110,13 @@ class ElasticDataLoader(Generic[_Item]):
             size = min(self.batch_size, self._samples - self.position)
             self.weight = len(range(self._rank, size, self._replicas)) * self._replicas / size
             self.position += size
-            if not self._starts(self.position):
-                self.epoch, self.position = self.epoch + 1, 0
             yield batch
+        # Only now, so that a script which resumes after the last batch still ends that epoch.
+        self.epoch, self.position = self.epoch + 1, 0
 
     def state_dict(self) -> dict[str, int]:
-        return {"epoch": self.epoch, "position": self.position, "samples": self._samples}
+        order = {"samples": self._samples, "shuffle": self._shuffle, "seed": self._seed}
+        return {"epoch": self.epoch, "position": self.position, **order}
 
     def load_state_dict(self, state: dict[str, int]) -> None:
         if state["samples"] != self._samples:
@@ -122,8 +124,9 @@ class ElasticDataLoader(Generic[_Item]):
                 f"the saved position is among {state['samples']} samples, not {self._samples}"
             )
         self.epoch, self.position = state["epoch"], state["position"]
-        if not self._starts(self.position):  # Larger batches leave no whole one.
-            self.epoch, self.position = self.epoch + 1, 0
+        # The position means nothing in another order.
+        self._shuffle = bool(state.get("shuffle", self._shuffle))
+        self._seed = state.get("seed", self._seed)
 
     def _starts(self, position: int) -> range:
         end = self._samples - self.batch_size + 1 if self._drop_last else self._samples

@@ -87,8 +87,9 @@ class Group:
             remedy = (
                 "The ranks of one replica must pass the same rows: choose them by pipe.replica."
                 if per_replica
-                else "Every rank must pass the whole batch: use no DistributedSampler, and seed "
-                "whatever draws or shuffles batches alike on every rank."
+                else "Every rank must pass the whole batch: use no DistributedSampler, give an "
+                "ElasticDataLoader num_replicas=1, and seed whatever draws or shuffles batches "
+                "alike on every rank."
             )
             raise PipelineError(
                 f"ranks {self.rank - 1} and {self.rank} passed different batches to {call}. "

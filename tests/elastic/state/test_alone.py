@@ -1,6 +1,7 @@
 """A script with no launcher, in this process."""
 
 import copy
+import itertools
 import os
 import random
 import signal
@@ -23,6 +24,10 @@ from stagewire.pipeline import Pipeline, load_checkpoint
 def eventually(condition):
     while not condition():
         time.sleep(0.01)
+
+
+def next_batch(loader):
+    return next(itertools.chain(loader, loader))
 
 
 class Counting(nn.Module):
@@ -68,7 +73,7 @@ def train(path, until, optimizer):
     }
     with State(path=path, model=model, gain=gain, optimizer=optimizer, losses=losses, **items) as s:
         while len(losses) < until:
-            x = next(iter(s.loader)) + torch.rand((), generator=s.rngs) * s.numpy.random()
+            x = next_batch(s.loader) + torch.rand((), generator=s.rngs) * s.numpy.random()
             noise = s.python.random() + random.gauss(0, 1) + np.random.randn()
 
             def closure(x=x, noise=noise):
@@ -260,7 +265,7 @@ def test_the_loader_neither_repeats_nor_skips_as_the_ranks_change():
         loaders = [ElasticDataLoader(range(23), 5, num_replicas=size, rank=r) for r in range(size)]
         for loader in loaders:
             loader.load_state_dict(position)
-        shares = [next(iter(loader)).double() for loader in loaders]
+        shares = [next_batch(loader).double() for loader in loaders]
         batch = torch.cat([s for s, each in zip(shares, loaders, strict=True) if each.weight])
         mean = sum(s.mean() * each.weight for s, each in zip(shares, loaders, strict=True)) / size
         assert mean.item() == pytest.approx(batch.mean().item())
