@@ -77,7 +77,7 @@ def _encode_other(arrays: dict[str, Array], value: Any, name: str) -> Any:
         return {type(value).__name__: str(value).removeprefix("torch.")}
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufc":
         if isinstance(value, np.generic):
-            return entry_of(value.item(), name).value
+            return {"scalar": [value.dtype.name, entry_of(value.item(), name).value]}
         return {"ndarray": _encode_tensor(arrays, torch.from_numpy(value.copy()), name)}
     return NotImplemented
 
@@ -157,6 +157,7 @@ class ItemReader:
             "compressed": lambda parts: parts[0].to_sparse(layout=getattr(torch, parts[1])),
             "pairs": torch.view_as_complex,
             "ndarray": Tensor.numpy,
+            "scalar": lambda parts: np.dtype(parts[0]).type(parts[1]),
             "size": torch.Size,
             "dtype": lambda name: getattr(torch, name),
             "device": torch.device,

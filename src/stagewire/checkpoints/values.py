@@ -42,6 +42,8 @@ def _encode(value: Any, name: str, other: Callable[[Any, str], Any]) -> Any:
         return {"counter" if isinstance(value, Counter) else "dict": pairs}
     if type(value) in (list, *_COLLECTIONS.values()):
         members = [_encode(member, f"{name}/{i}", other) for i, member in enumerate(value)]
+        if isinstance(value, set | frozenset):
+            members.sort(key=repr)  # Their own order differs from process to process.
         return members if type(value) is list else {type(value).__name__: members}
     raise CheckpointError(
         f"cannot save {name}, a {type(value).__qualname__}: a checkpoint pickles nothing, and "

@@ -5,9 +5,9 @@ from collections.abc import Collection
 from typing import Any, Self
 
 from stagewire.elastic.state.committing import Committer, Status
-from stagewire.elastic.state.items import Value
 from stagewire.elastic.state.recovery import Wishes
 from stagewire.elastic.state.tracking import track
+from stagewire.elastic.state.values import Value
 
 
 class State:

@@ -5,12 +5,10 @@ for as long as it has the same tensors, and the few that must be described anew 
 """
 
 from collections.abc import Callable, Iterable
-from functools import partial
 from itertools import chain
 from operator import getitem
 from typing import Any, Protocol, runtime_checkable
 
-import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -189,30 +187,3 @@ class Accessed(Item):
             self._put(value)
 
         return load
-
-
-class Value(Accessed):
-    """A plain value, which is an attribute of the `State`."""
-
-    kind = "value"
-
-    def __init__(self, name: str, values: dict[str, Any]) -> None:
-        super().__init__(name, partial(values.__getitem__, name), self._assign)
-        self._values = values
-
-    def _assign(self, value: Any) -> None:
-        """In place where that can be, since the script may know it by another name too."""
-        old = self._values[self._name]
-        if isinstance(old, Tensor) and isinstance(value, Tensor):
-            if (old.shape, old.dtype) != (value.shape, value.dtype):
-                self._values[self._name] = value.to(old.device)
-                return
-            with torch.no_grad():
-                old.copy_(value)
-        elif type(old) is type(value) is list:
-            old[:] = value
-        elif isinstance(old, dict | set) and isinstance(old, type(value)):
-            old.clear()
-            old.update(value)
-        else:
-            self._values[self._name] = value

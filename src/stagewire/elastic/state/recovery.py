@@ -21,12 +21,13 @@ from stagewire.elastic.state.choices import (
 from stagewire.elastic.state.directory import Directory
 from stagewire.elastic.state.disk import Record, read_record
 from stagewire.elastic.state.holder import Holding
-from stagewire.elastic.state.items import Item, Trainer, Value
+from stagewire.elastic.state.items import Item, Trainer
 from stagewire.elastic.state.peers import Peers
 from stagewire.elastic.state.restoring import restore
 from stagewire.elastic.state.slots import Shelf
 from stagewire.elastic.state.sources import InMemory, OnDisk, Source
 from stagewire.elastic.state.tracking import stored_names
+from stagewire.elastic.state.values import Value
 from stagewire.elastic.terminal import say
 
 

@@ -16,7 +16,8 @@ from torch.utils.data import DataLoader, Sampler
 
 from stagewire.checkpoints import CheckpointError
 from stagewire.elastic.state import generators
-from stagewire.elastic.state.items import Accessed, Item, Model, SplitModel, Trainer, Value
+from stagewire.elastic.state.items import Accessed, Item, Model, SplitModel, Trainer
+from stagewire.elastic.state.values import Value
 
 
 def track(values: dict[str, Any]) -> dict[str, Item]:
