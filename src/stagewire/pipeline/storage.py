@@ -26,6 +26,7 @@ from stagewire.checkpoints import (
 from stagewire.checkpoints.sharing import share_out
 from stagewire.checkpoints.torch_modules import Slot, check_names, prepare_slots, slots_of
 from stagewire.checkpoints.torch_optimizers import optimizer_part, prepare_optimizer
+from stagewire.checkpoints.torch_reshaped import Place, Reshaped
 from stagewire.checkpoints.torch_shares import Share
 from stagewire.checkpoints.torch_values import ItemReader
 from stagewire.checkpoints.writing import join_parts
@@ -33,7 +34,6 @@ from stagewire.pipeline.errors import Refusal
 from stagewire.pipeline.exports import check_directory, exports
 from stagewire.pipeline.group import Group
 from stagewire.pipeline.refusing import SHARING, on_all, open_on_all
-from stagewire.pipeline.reshaped import Place, Reshaped
 from stagewire.pipeline.weight import Weight
 from stagewire.transport import Streams
 
@@ -76,7 +76,8 @@ class Storage:
         }
         self._held = [slot for slot, stages in self._stages.items() if group.stage in stages]
         kept = {Place(slot.path, slot.attribute): stages for slot, stages in self._stages.items()}
-        self._reshaped = Reshaped(model, group, partial(_keepers, kept, layers or {}, group))
+        self._keepers = keepers = partial(_keepers, kept, layers or {}, group)
+        self._reshaped = Reshaped(model, lambda place: group.stage in keepers(place))
         self._parameters = [w.tensor for w in parameters if group.stage in w.stages]
         saved_names = {id(slot.weight): slot.names[0] for slot in self._held}
         self._names = {
@@ -86,14 +87,16 @@ class Storage:
 
     @property
     def share(self) -> Share:
-        return Share(list(self._stages), self._held, self._names, self._group.stage)
+        """With this rank's buffers as they are now. Not joint."""
+        view = self._with(self._reshaped.find())
+        return Share(list(view._stages), view._held, self._names, self._group.stage, self._reshaped)
 
     def save(self, path: PathLike, optimizer: Optimizers, steps: int) -> None:
         group, directory = self._group, Path(path).expanduser()
         optimizers = self._begin("save", optimizer)
         parts: dict[str, Part] = {}
         drafts: list[Draft] = []
-        reshaped = self._reshaped.find()
+        reshaped = self._find_reshaped()
 
         def offer() -> tuple[str | None, dict[tuple[str, str], int]]:
             parts.update(self._with(reshaped)._parts(optimizers, steps))
@@ -137,7 +140,7 @@ class Storage:
         group, optimizers = self._group, self._begin("load", optimizer)
         opened: list[Checkpoint] = []
         changes: list[Callable[[], None]] = []
-        found = self._reshaped.find()
+        found = self._find_reshaped()
 
         def open_() -> str:
             opened.append(stack.enter_context(Checkpoint(Path(path).expanduser())))
@@ -174,7 +177,13 @@ class Storage:
             raise Refusal("every rank must pass the same ranks to state_dict")
         if not set(chosen) <= set(everyone):
             raise Refusal(f"state_dict got ranks={chosen}, but they go from 0 to {group.size - 1}")
-        return self._with(self._reshaped.find())._gather(chosen)
+        return self._with(self._find_reshaped())._gather(chosen)
+
+    def _find_reshaped(self) -> dict[Place, bool]:
+        """Joint. Of the stages that keep a buffer, the first one's counts."""
+        group, own = self._group, self._reshaped.find()
+        own = {place: has for place, has in own.items() if self._keepers(place)[0] == group.rank}
+        return {place: has for found in group.gather(own) for place, has in found.items()}
 
     def _with(self, reshaped: Mapping[Place, bool]) -> "Storage":
         """A view in which those of these buffers that have a value have a slot, and no others."""
@@ -183,8 +192,7 @@ class Storage:
         view = copy.copy(self)
         view._slots = {k: self._slots.get(k, s) for k, s in self._reshaped.slots(reshaped).items()}
         view._stages = {
-            slot: self._stages.get(slot)
-            or self._reshaped.stages_of(Place(slot.path, slot.attribute))
+            slot: self._stages.get(slot) or self._keepers(Place(slot.path, slot.attribute))
             for slot in view._slots.values()
         }
         view._held = [slot for slot, stages in view._stages.items() if self._group.stage in stages]

@@ -15,7 +15,7 @@ from stagewire.checkpoints.manifest import Item
 from stagewire.checkpoints.sharing import share_out
 from stagewire.checkpoints.writing import join_parts
 from stagewire.elastic.state.choices import Stamp
-from stagewire.elastic.state.merging import Merged, merge
+from stagewire.elastic.state.merging import Merged, merge, reshaped_on_any
 from stagewire.elastic.state.peers import Peers
 from stagewire.elastic.state.tables import Piece, Summary
 
@@ -75,6 +75,9 @@ def write(
     def commit() -> None:
         for draft in drafts:
             items, label = join_parts(records), piece.label
+            for item, name in names.items():
+                reshaped = reshaped_on_any(each.get(item, {}) for each in abouts)
+                items[name]["about"] = items[name]["about"] | reshaped
             for name, entries in lacks.items():
                 items[name]["about"] = items[name]["about"] | {"lacks": entries}
             about = Record(label.stamp, label.world_size, label.calls, time.time(), dict(names))
@@ -84,6 +87,7 @@ def write(
     with ExitStack() as stack:
         folder = directory / peers.on_all(begin)[0]
         task: _Task = peers.consult(piece.summaries(), assign)
+        abouts = peers.gather({item: listing["about"] for item, listing in piece.table.items()})
         records = peers.on_all(write_own)
         peers.on_all(commit)
 

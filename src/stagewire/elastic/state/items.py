@@ -6,32 +6,18 @@ for as long as it has the same tensors, and the few that must be described anew 
 
 from collections.abc import Callable, Iterable
 from itertools import chain
-from operator import getitem
-from typing import Any, Protocol, runtime_checkable
+from typing import Any
 
-from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from stagewire.checkpoints import Entry, Part, torch_modules, torch_optimizers
-from stagewire.checkpoints.torch_modules import check_names, entries_of, prepare_slots
+from stagewire.checkpoints import Entry, Part, torch_optimizers
 from stagewire.checkpoints.torch_optimizers import Names, optimizer_part, prepare_optimizer
-from stagewire.checkpoints.torch_shares import Share
 from stagewire.checkpoints.torch_values import ItemReader, entry_of
 
 #: By an entry's name, or by that name and a path to a member of its value.
 Changes = dict[Any, Entry]
 
 _SCALARS = frozenset({type(None), bool, int, float, str})
-
-
-@runtime_checkable
-class SplitModel(Protocol):
-    """How `State` sees a `Pipeline`."""
-
-    @property
-    def steps(self) -> int: ...
-    def held_share(self) -> Share: ...
-    def resume_at(self, steps: int) -> None: ...
 
 
 class Item:
@@ -63,62 +49,6 @@ class Item:
     def prepare(self, saved: ItemReader) -> Callable[[], None]:
         """Checks that the saved state fits. The returned call loads it."""
         raise NotImplementedError
-
-
-class Model(Item):
-    kind = torch_modules.KIND
-
-    def __init__(self, model: nn.Module | SplitModel) -> None:
-        self._pipeline: SplitModel | None = None
-        if isinstance(model, nn.Module):
-            self.share = Share.whole(model)
-        else:
-            self.share, self._pipeline, self.split = model.held_share(), model, True
-        held = self.share.held
-        self._weights = [slot for slot in held if slot.weight is not None]
-        self._extras = [slot for slot in held if slot.weight is None]
-        self._homes = [
-            s.module._buffers if s.attribute in s.module._buffers else s.module._parameters
-            for s in self._weights
-        ]
-        self._attributes = [slot.attribute for slot in self._weights]
-        self._buffers = {
-            name
-            for s in self._weights
-            if not isinstance(s.weight, nn.Parameter)
-            for name in s.names
-        }
-
-    def watched(self) -> Iterable[Any]:
-        return map(getitem, self._homes, self._attributes)
-
-    def lasting(self) -> Part:
-        for slot, current in zip(self._weights, self.watched(), strict=True):
-            slot.weight = current  # It may have been assigned a new parameter.
-        return Part(self.kind, {n: e for s in self._weights for n, e in entries_of(s).items()})
-
-    def changing(self) -> Changes:
-        return {name: entry for s in self._extras for name, entry in entries_of(s).items()}
-
-    def about(self) -> dict[str, Any]:
-        return {"steps": self._pipeline.steps} if self._pipeline else {}
-
-    def needed(self, entries: Iterable[str]) -> Iterable[str]:
-        return {name for slot in self.share.held for name in slot.names}.intersection(entries)
-
-    def may_differ(self, entry: str) -> bool:
-        return entry in self._buffers  # DDP too gives every rank the first one's statistics.
-
-    def prepare(self, saved: ItemReader) -> Callable[[], None]:
-        check_names(self.share.slots, saved)
-        load_weights = prepare_slots(self.share.held, saved)
-
-        def load() -> None:
-            load_weights()
-            if self._pipeline:
-                self._pipeline.resume_at(saved.about.get("steps", 0))
-
-        return load
 
 
 class Trainer(Item):

@@ -1,8 +1,8 @@
 """Makes one whole of the ranks' parts of an item, without forgetting where they differ. No I/O."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 _Source = TypeVar("_Source")
 
@@ -23,6 +23,12 @@ class Merged(Generic[_Source]):
     @property
     def differing(self) -> set[str]:
         return {name for entries in self.own.values() for name in entries}
+
+
+def reshaped_on_any(abouts: Iterable[Mapping[str, Any]]) -> dict[str, list[str]]:
+    """For a model's `about`. Each rank knows only of its own reshaped buffers."""
+    names = sorted({name for about in abouts for name in about.get("reshaped", ())})
+    return {"reshaped": names} if names else {}
 
 
 def merge(digests: Sequence[Mapping[str, Hashable]], split: bool) -> Merged[int]:

@@ -9,7 +9,7 @@ from stagewire.checkpoints import Checkpoint
 from stagewire.checkpoints.tensor_file import Stored, TensorFile
 from stagewire.elastic.state.choices import Found
 from stagewire.elastic.state.disk import Record, read_merged
-from stagewire.elastic.state.merging import Merged, merge
+from stagewire.elastic.state.merging import Merged, merge, reshaped_on_any
 from stagewire.elastic.state.peers import Peers
 from stagewire.elastic.state.slots import HEADER_BYTES, Shelf
 from stagewire.elastic.state.tables import Key, Piece, Table
@@ -84,7 +84,8 @@ class InMemory:
         return merge([digests.get(item, {}) for digests in self._digests], split)
 
     def about(self, item: str) -> dict[str, Any]:
-        return next(table[item]["about"] for table in self._tables if item in table)
+        abouts = [table[item]["about"] for table in self._tables if item in table]
+        return abouts[0] | reshaped_on_any(abouts)
 
     def value(self, item: str, entry: str, source: Any) -> Any:
         return self._tables[source][item]["entries"][entry][0]

@@ -16,7 +16,8 @@ from torch.utils.data import DataLoader, Sampler
 
 from stagewire.checkpoints import CheckpointError
 from stagewire.elastic.state import generators
-from stagewire.elastic.state.items import Accessed, Item, Model, SplitModel, Trainer
+from stagewire.elastic.state.items import Accessed, Item, Trainer
+from stagewire.elastic.state.models import Model, SplitModel
 from stagewire.elastic.state.values import Value
 
 

@@ -15,7 +15,6 @@ from torch import Tensor, nn
 from stagewire.checkpoints.errors import CheckpointError
 from stagewire.checkpoints.torch_modules import Slot, saved_name, slots_of
 from stagewire.checkpoints.torch_values import ItemReader
-from stagewire.pipeline.group import Group
 
 
 class Place(NamedTuple):
@@ -28,28 +27,24 @@ class Place(NamedTuple):
 
 
 class Reshaped:
-    """`stages_of` gives the stages that keep the buffer at a place. The first one's counts."""
+    """`keeps` says whether this rank keeps the buffer at a place."""
 
-    def __init__(
-        self, model: nn.Module, group: Group, stages_of: Callable[[Place], tuple[int, ...]]
-    ) -> None:
-        self._model, self._group, self.stages_of = model, group, stages_of
+    def __init__(self, model: nn.Module, keeps: Callable[[Place], bool] = lambda _: True) -> None:
+        self.model, self._keeps = model, keeps
         self._built = self._shapes()
 
     def find(self) -> dict[Place, bool]:
-        """Joint. Those that are no longer as they were built, and whether each has a value."""
+        """This rank's that are no longer as they were built, and whether each has a value."""
         now = self._shapes()
-        own = {
+        return {
             place: now.get(place) is not None
             for place in self._built | now
-            if now.get(place) != self._built.get(place)
-            and self.stages_of(place)[0] == self._group.rank
+            if now.get(place) != self._built.get(place) and self._keeps(place)
         }
-        return {place: has for found in self._group.gather(own) for place, has in found.items()}
 
     def as_saved(self, found: Mapping[Place, bool], saved: ItemReader) -> dict[Place, bool]:
         """Those that the checkpoint lists or that were `found`, and whether it has a value."""
-        modules = {saved_name(path): (path, m) for path, m in self._model.named_modules()}
+        modules = {saved_name(path): (path, m) for path, m in self.model.named_modules()}
         places = list(found)
         for name in saved.about.get("reshaped", ()):
             prefix, _, attribute = name.rpartition(".")
@@ -64,20 +59,20 @@ class Reshaped:
         """The model's slots, if the buffers at `places` had a value just where that says so."""
         with ExitStack() as undo, torch._C.DisableTorchFunctionSubclass():
             for (path, attribute), has_value in places.items():
-                attributes = vars(self._model.get_submodule(path))
+                attributes = vars(self.model.get_submodule(path))
                 buffers = attributes["_buffers"]
                 undo.callback(attributes.__setitem__, "_buffers", buffers)
                 if (buffers.get(attribute) is not None) != has_value:
                     stand_in = torch.empty(0) if has_value else None
                     attributes["_buffers"] = buffers | {attribute: stand_in}
-            return slots_of(self._model)
+            return slots_of(self.model)
 
     def prepare(self, places: Mapping[Place, bool], saved: ItemReader) -> Callable[[], None]:
         """Read this stage's. The returned call puts them in place."""
         values = {
             place: saved.read_verified(place.name) if has_value else None
             for place, has_value in places.items()
-            if self._group.stage in self.stages_of(place)
+            if self._keeps(place)
         }
         for place, value in values.items():
             if not isinstance(value, Tensor | None):
@@ -85,8 +80,8 @@ class Reshaped:
 
         def load() -> None:
             for (path, attribute), value in values.items():
-                module = self._model.get_submodule(path)
-                beside = chain(module.buffers(), module.parameters(), self._model.parameters())
+                module = self.model.get_submodule(path)
+                beside = chain(module.buffers(), module.parameters(), self.model.parameters())
                 device = next((tensor.device for tensor in beside), None)
                 module._buffers[attribute] = None if value is None else value.to(device)
 
@@ -95,7 +90,7 @@ class Reshaped:
     def _shapes(self) -> dict[Place, torch.Size | None]:
         return {
             Place(path, attribute): None if buffer is None else buffer.shape
-            for path, module in self._model.named_modules()
+            for path, module in self.model.named_modules()
             for attribute, buffer in module._buffers.items()
             if attribute not in module._non_persistent_buffers_set
         }
