@@ -179,7 +179,7 @@ def test_a_failing_disk_stops_no_training_but_fails_the_close(tmp_path, monkeypa
 
 
 def test_commits_are_thinned_out_and_the_count_carries_on(tmp_path):
-    for calls, commits in (7, 2), (3, 3):  # The seventh call is lost, and made again.
+    for calls, commits in (7, 3), (2, 4):  # Closing commits the seventh call.
         with State(path=tmp_path) as state:
             for _ in range(calls):
                 state.commit(every=3)

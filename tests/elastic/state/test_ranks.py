@@ -158,6 +158,7 @@ def in_memory(commits):
             while state.status.replicated != state.status.commit:
                 select.select([], [], [], 0.01)
             replicas = {slot.size >> 20 for slot in shelf if slot.name.startswith("replica")}
+            state._committer.close(resumes=True)  # As at a stop.
     except CheckpointError as error:
         return str(error)
     return (

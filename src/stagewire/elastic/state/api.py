@@ -73,15 +73,20 @@ class State:
     def close(self, *, keep: bool = True) -> None:
         """Write the last commit to the disk, and let go of the directory and the memory. Joint.
 
-        Exiting does the same. With `keep=False`, the checkpoint is removed instead.
+        If the last call of `commit` was skipped, this commits first. With `keep=False`, the
+        checkpoint is removed instead. If the job has been asked to stop, this keeps everything and
+        raises `SystemExit`.
         """
-        self._committer.close(keep=keep)
+        self._committer.end(keep=keep)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        self._committer.exit(error)
+        if error is None:
+            self.close()
+        else:
+            self._committer.exit(error)
 
     def __getattr__(self, name: str) -> Any:
         raise AttributeError(f"this State has no item {name!r}")

@@ -28,6 +28,8 @@ logger = logging.getLogger(__name__)
 _PAUSE = 0.25
 _LAST_PAUSE = 0.01
 _RETRY = 30.0
+# How long the last copies count as progress. A hung file system must not defeat the deadline.
+_LONGEST_FINISH = 600.0
 
 
 class Background:
@@ -63,8 +65,10 @@ class Background:
         """Returns when the last commit has all its copies, on every rank, or cannot get them."""
         self._is_abrupt, self._discards = abrupt, discard
         self._closing.set()
+        until = time.monotonic() + _LONGEST_FINISH
         while self._thread.is_alive():
-            progress()
+            if time.monotonic() < until:
+                progress()
             self._thread.join(_PAUSE)
 
     def _run(self) -> None:

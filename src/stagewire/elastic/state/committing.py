@@ -47,6 +47,8 @@ class Committer:
     def __init__(self, items: dict[str, Item], wishes: Wishes) -> None:
         self.items = items
         self._releases = self._is_busy = self._is_closed = False
+        #: The calls of `commit` since the last one that committed.
+        self._skipped = 0
         with ExitStack() as undo:
             self._holding = undo.enter_context(holding_for(wishes.path))
             self._shelf = shelf = Shelf(self._holding)
@@ -99,6 +101,7 @@ class Committer:
             self._take(self._number + 1)
             self._pause = time.perf_counter() - now
         else:
+            self._skipped += 1
             self._report()
 
         if stops or before.any_stops:
@@ -116,24 +119,58 @@ class Committer:
         path = start.directory.path if start.directory else None
         return Status(self._number, background.replicated, background.written, source, path)
 
-    def close(self, *, keep: bool = True, abrupt: bool = False, resumes: bool = False) -> None:
-        """With `resumes`, the agent goes on holding the memory and the directory's lock."""
+    def end(self, *, keep: bool = True) -> None:
+        """The script says that it has finished with this `State`. Joint."""
+        if self._is_closed:
+            return
+        stops = self._stop.since is not None  # Then a restart comes here again, and needs it all.
+        if self._skipped and not self._is_busy and (keep or stops):
+            self._is_busy = True
+            self._snapshots.finish()
+            self._consensus()
+            self._take(self._number + 1)
+            self._is_busy = False
+        self.close(keep=keep or stops, resumes=stops, is_final=not stops)
+        if self._stop.since is not None:
+            self._say_where()
+            raise SystemExit(128 + signal.SIGTERM)
+
+    def close(
+        self,
+        *,
+        keep: bool = True,
+        abrupt: bool = False,
+        resumes: bool = False,
+        is_final: bool = False,
+    ) -> None:
+        """With `resumes`, the agent goes on holding the memory and the directory's lock.
+
+        With `is_final`, it lets go of the memory even if that is the only copy.
+        """
         if self._is_closed:
             return
         directory, background = self._start.directory, self._background
         with self._closing():
             self._snapshots.finish()
             background.finish(abrupt or self._is_busy, discard=not keep)
+            if keep and self._skipped and not self._peers.rank:
+                say(
+                    f"the last {self._skipped} of the calls of commit were skipped, so their work "
+                    "is not kept. At the end of training, State.close() commits it"
+                )
+            if is_final and not (keep and directory):
+                self._holding.remember(discarded_by=os.getpid() if self._number else None)
+                self._releases = True
             if not keep and directory and not self._peers.rank:
                 directory.remove()
             if keep and directory and background.failure and not self._is_written:
                 raise CheckpointError(f"the last commit is not on the disk: {background.failure}")
             if directory and not resumes:
                 directory.release(for_good=True)
-                self._releases = keep and self._is_written  # A restart would find it there.
+                self._releases |= self._is_written  # A restart would find it there.
 
     def exit(self, error: BaseException | None) -> None:
-        """The script, or its `with` block, has ended."""
+        """The script has ended, perhaps in the middle of a step, or its `with` block has raised."""
         if self._is_closed:
             return
         if error is None:
@@ -158,7 +195,7 @@ class Committer:
     def _take(self, number: int) -> None:
         rank, protected = self._peers.rank, self._shelf.protected
         stamp = Stamp(self._start.stamp.epoch, number, self._start.stamp.token)
-        protected.complete = protected.newest
+        protected.complete, self._skipped = protected.newest, 0
 
         def completed() -> None:
             protected.newest, self._number = stamp, number

@@ -78,6 +78,8 @@ def recover(
     assert isinstance(random, generators.Generators)
     labels = [slot.label for slot in shelf if slot.label]
     kinds = {name: (item.kind, item.split) for name, item in items.items()}
+    if holding.memo.get("discarded_by") == os.getpid():  # No restart: the script starts afresh.
+        holding.remember(discarded_by=None)
     place = holding.node, labels, holding.memo, holding.first_generation
     hellos: list[_Hello] = peers.gather(_Hello(*place, kinds, random.fingerprints()))
     kinds = _common_kinds(hellos, items)
@@ -193,6 +195,11 @@ def _check_is_new(
     hellos: list[_Hello], was_committed: bool, directory: Directory | None, is_named: bool
 ) -> None:
     """Nothing can be restored, which is right only if nothing was ever committed."""
+    if any(hello.memo.get("discarded_by") for hello in hellos):
+        raise CheckpointError(
+            "this job had finished with this State, and closed it with nothing kept on the disk. "
+            "To start from the beginning, start the job again"
+        )
     if was_committed:
         disk = f"{directory.path} has no checkpoint" if directory else "write_every is None"
         afresh = "remove that directory" if directory else "start the job again"
