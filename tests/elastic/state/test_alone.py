@@ -251,8 +251,10 @@ def test_misuse_is_explained_and_loses_nothing(tmp_path):
     with pytest.raises(CheckpointError, match="no value named epoch"):
         State(path=tmp_path, epoch=0)
     with pytest.raises(CheckpointError, match="does not fit the model"):
-        State(path=tmp_path, model=nn.Linear(2, 1))
-    with State(path=tmp_path, step=0) as state:
+        State(path=tmp_path, model=nn.Linear(2, 1), step=0)
+    with pytest.raises(CheckpointError, match="also has model"):
+        State(path=tmp_path, step=0)
+    with State(path=tmp_path, model=nn.Linear(1, 1), step=0) as state:
         assert state.step == 7
         (tmp_path / "notes.txt").touch()
         state.close(keep=False)

@@ -72,13 +72,15 @@ def pipelined(path, until, replicas=1):
     pipe = Pipeline(model, microbatches=2, loss_fn=nn.functional.mse_loss, replicas=replicas)
     parameters = list(pipe.parameters())
     optimizer = torch.optim.Adam(parameters, lr=0.1) if parameters else None
-    with State(path=path, model=pipe, optimizer=optimizer) as state:
+    schedule = optimizer and torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
+    with State(path=path, model=pipe, optimizer=optimizer, schedule=schedule) as state:
         while pipe.steps < until:
             x, y = torch.randn(2, 4, 4).double()  # All ranks must go on drawing the same.
             pipe.step(x, target=y)
             if optimizer:
                 optimizer.step()
                 optimizer.zero_grad()
+                schedule.step()
             state.commit()
     return pipe.state_dict()
 

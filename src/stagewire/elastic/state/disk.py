@@ -53,7 +53,8 @@ def write(
         tasks: list[_Task] = [{} for _ in summaries]
         offers: list[dict[tuple[str, str], int]] = [{} for _ in summaries]
         for item, name in names.items():
-            merged = merge([each.get(item, {}) for each in summaries], item in split)
+            is_split = item in split or any(item not in each for each in summaries)
+            merged = merge([each.get(item, {}) for each in summaries], is_split)
             first = next(rank for rank, each in enumerate(summaries) if item in each)
             tasks[first][name] = item, []
             for entry, ranks in merged.common.items():

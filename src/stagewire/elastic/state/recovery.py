@@ -21,7 +21,7 @@ from stagewire.elastic.state.choices import (
 from stagewire.elastic.state.directory import Directory
 from stagewire.elastic.state.disk import Record, read_record
 from stagewire.elastic.state.holder import Holding
-from stagewire.elastic.state.items import Item, Trainer
+from stagewire.elastic.state.items import Accessed, Item, Trainer
 from stagewire.elastic.state.peers import Peers
 from stagewire.elastic.state.restoring import restore
 from stagewire.elastic.state.slots import Shelf
@@ -44,6 +44,8 @@ class _Hello(NamedTuple):
     first_generation: int
     #: Each item's kind, and whether it is split.
     kinds: dict[str, tuple[str, bool]]
+    #: The items that are None.
+    nones: list[str]
     fingerprints: dict[str, int]
 
 
@@ -81,7 +83,8 @@ def recover(
     if holding.memo.get("discarded_by") == os.getpid():  # No restart: the script starts afresh.
         holding.remember(discarded_by=None)
     place = holding.node, labels, holding.memo, holding.first_generation
-    hellos: list[_Hello] = peers.gather(_Hello(*place, kinds, random.fingerprints()))
+    nones = [name for name, item in items.items() if isinstance(item, Value) and item.is_none]
+    hellos: list[_Hello] = peers.gather(_Hello(*place, kinds, nones, random.fingerprints()))
     kinds = _common_kinds(hellos, items)
     nodes = [hello.node for hello in hellos]
 
@@ -131,7 +134,7 @@ def recover(
             for name, mark in hellos[0].fingerprints.items()
             if all(hello.fingerprints.get(name) == mark for hello in hellos)
         ]
-        restore(peers, source, items, wishes.per_rank, alike, stamp.number)
+        restore(peers, source, items, kinds, wishes.per_rank, alike, stamp.number)
 
     start.stamp = first._replace(number=stamp.number)
     start.is_written = bool(record and record.stamp == stamp)
@@ -142,14 +145,16 @@ def recover(
 
 
 def _common_kinds(hellos: list[_Hello], items: dict[str, Item]) -> dict[str, tuple[str, bool]]:
-    """Drops from `items` the None that a stage with nothing to train passes as its optimizer."""
-    kinds = dict(hellos[0].kinds)
+    """Drops from `items` each None of a stage with nothing to train: its optimizer or scheduler."""
+    kinds, optional = dict(hellos[0].kinds), [(Trainer.kind, True)]
+    if any(optional[0] in hello.kinds.values() for hello in hellos):
+        optional.append((Accessed.kind, False))
     for hello in hellos:
-        kinds |= {name: kind for name, kind in hello.kinds.items() if kind == (Trainer.kind, True)}
+        kinds |= {name: kind for name, kind in hello.kinds.items() if kind in optional}
     for rank, hello in enumerate(hellos):
         for name in hello.kinds.keys() | kinds.keys():
             pair = hello.kinds.get(name), kinds.get(name)
-            if pair[0] != pair[1] and pair != ((Value.kind, False), (Trainer.kind, True)):
+            if pair[0] != pair[1] and not (name in hello.nones and pair[1] in optional):
                 raise CheckpointError(
                     f"rank {rank} and the others passed State different items: {name} is missing "
                     "or of another kind. Every rank must pass the same"

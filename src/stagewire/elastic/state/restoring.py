@@ -41,11 +41,15 @@ def restore(
     peers: Peers,
     source: Source,
     items: Mapping[str, Item],
+    names: Collection[str],
     per_rank: Collection[str],
     seeded_alike: Collection[str],
     number: int,
 ) -> None:
-    """Joint. If it raises a `CheckpointError`, it does on all ranks, and has changed nothing."""
+    """Joint. If it raises a `CheckpointError`, it does on all ranks, and has changed nothing.
+
+    `names` are those of all ranks' items.
+    """
     resized = source.world_size != peers.size
     chosen: dict[str, SavedItem] = {}
     wanted: dict[Key, list[Any]] = {}
@@ -87,6 +91,11 @@ def restore(
             chosen[name] = SavedItem(kind=item.kind, about=about, entries=entries, files={})
             for entry in item.needed(entries):
                 wanted.update({(name, each): sources[entry] for each in tensors_in(entries[entry])})
+        if unclaimed := [name for name in source.kinds if name not in names]:
+            raise CheckpointError(
+                f"{source.place} also has {some(unclaimed)}, which the next commit would erase: "
+                "track the same items as before, or choose another path"
+            )
 
     def prepare() -> None:
         for name in chosen:

@@ -81,6 +81,7 @@ class InMemory:
         self.kinds = {item: table[item]["kind"] for table in self._tables for item in table}
 
     def merged(self, item: str, split: bool) -> Merged[Any]:
+        split = split or any(item not in digests for digests in self._digests)
         return merge([digests.get(item, {}) for digests in self._digests], split)
 
     def about(self, item: str) -> dict[str, Any]:
