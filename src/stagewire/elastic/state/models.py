@@ -34,6 +34,7 @@ class SplitModel(Protocol):
 
 class Model(Item):
     kind = torch_modules.KIND
+    _members: list[Any]
 
     def __init__(self, model: nn.Module | SplitModel) -> None:
         self._pipeline: SplitModel | None = None
@@ -121,10 +122,10 @@ class Model(Item):
             for table in (module._modules, module._parameters, module._buffers)
         ]
         self._members = list(chain.from_iterable(map(dict.values, self._tables)))
-        self._listed = self._outline()
+        self._listed: list[tuple[str, Any]] = self._outline()
         self._note_buffers()
         #: Watched, so that nothing made from an earlier list is used again.
-        self._version = torch.empty(0, device="cpu")
+        self._version: torch.Tensor = torch.empty(0, device="cpu")
 
     def _note_buffers(self) -> None:
         weights = map(getitem, self._homes, self._attributes)
