@@ -11,8 +11,9 @@ export PATH := $(BIN):$(PATH)
 demo: build
 	$(BIN)/stagewire run --nproc-per-node 2 --max-restarts 3 examples/train_gpt.py
 
+# Many tests wait for other processes, so three at a time suit even two cores.
 test: lint
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(BIN)/pytest --numprocesses 3 --dist loadfile
 
 # Installs outside the checkout, from a wheel and from the last commit, and runs the main job.
 test-install: build

@@ -6,6 +6,7 @@ import select
 import signal
 import subprocess
 import sys
+import tempfile
 import textwrap
 from contextlib import ExitStack, suppress
 
@@ -154,7 +155,9 @@ def launch(tmp_path):
     `imports` go at the very top of the script, where a warm start loads them once for all workers.
     """
     launches = []
-    (tmp_path / "tmp").mkdir()
+    # A data loader makes a Unix socket in here, whose whole path must fit in 107 bytes.
+    scratch = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+    (tmp_path / "tmp").symlink_to(scratch.name)
 
     def start(flags, source=None, *arguments, imports="", env=None, launcher=COMMAND, **options):
         command = [*launcher, *flags.split()]
@@ -164,10 +167,11 @@ def launch(tmp_path):
                 (imports and f"import {imports}\n") + PRELUDE + textwrap.dedent(source)
             )
             command.append(str(script))
-        environment = clean_environment(TMPDIR=str(tmp_path / "tmp"), **(env or {}))
+        environment = clean_environment(TMPDIR=scratch.name, **(env or {}))
         launches.append(Launch([*command, *arguments], env=environment, cwd=tmp_path, **options))
         return launches[-1]
 
     yield start
     for started in launches:
         started.close()
+    scratch.cleanup()

@@ -38,6 +38,7 @@ def step_pipeline(stages):
             return gradients(pipe), held
 
         options = {"loss_fn": lambda o, _: o.float().square().mean(), "microbatches": 3}
+        options["normalizer"] = "samples"  # Spares the layers, which count calls, the first check.
         results = on_pipeline(model, stages, body, checkpoint=checkpoint, **options)
         return [g for r in results for g in r[0]], [b for r in results for b in r[1]]
 
