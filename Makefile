@@ -5,6 +5,8 @@ BIN := $(abspath $(VENV))/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 CXX_FILES := $(shell find csrc tests -name '*.cpp' -o -name '*.h')
 export PATH := $(BIN):$(PATH)
+# Tests and benchmarks start thousands of processes, and each would compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-install lint format bench build servers proto clean
 
