@@ -234,7 +234,10 @@ def in_one_process(_: int) -> list[list[str]]:
         module.zero_grad()
 
     rows = []
-    builds = {"8 small linear layers": models.small, "8 transformer layers": models.transformer}
+    builds = {
+        "8 small linear layers": models.small,
+        "8 narrow transformer layers": partial(models.transformer, 128, 64),
+    }
     for (name, build), mode in itertools.product(builds.items(), ["never", "except_last"]):
         work = seeded(build)
         chunks, halves = work.microbatches, [LAYERS // 2] * 2
@@ -258,7 +261,8 @@ def main(arguments: list[str]) -> None:
         with tempfile.TemporaryDirectory() as directory:
             rows += run_ranks(checkpoints, 2, "shm", directory)[0]
     columns = ["torch's best", "Stagewire", "times faster", "target", "limit", "of the limit"]
-    show("Pipeline", ["", *columns], rows)
+    if rows:
+        show("Pipeline", ["", *columns], rows)
     if re.search(wanted, "pipe"):
         columns = ["", "torchgpipe", "Stagewire", "times faster"]
         show("Pipe", columns, run_ranks(in_one_process, 1, "shm")[0])
