@@ -1,7 +1,7 @@
 # An image with Stagewire, torch and the examples. Build your own on top of it:
 #   FROM this-image
 #   COPY train.py .
-ARG PYTHON=3.12
+ARG PYTHON=3.14
 
 FROM python:${PYTHON} AS build
 WORKDIR /source

@@ -12,8 +12,8 @@ from contextlib import ExitStack, suppress
 
 import pytest
 
-from stagewire.elastic.linux import open_pidfd
 from stagewire.elastic.ports import reserve_port
+from stagewire.linux import open_pidfd
 
 STAGEWIRE = [sys.executable, "-m", "stagewire"]
 COMMAND = [*STAGEWIRE, "run"]

@@ -13,6 +13,7 @@ import time
 from contextlib import ExitStack, closing, suppress
 from urllib.parse import urlsplit
 
+from stagewire.linux import open_memory
 from stagewire.secret import load_secret
 from stagewire.transport.handshake import Credentials
 from stagewire.transport.sockets import dial
@@ -26,7 +27,9 @@ NONE, YES, NO, INTEGER, REAL, TEXT, BYTES, TUPLE, LIST, DICT, ATTACHMENT = (
 WRITTEN, READ, RETURNED, RING, RING_BYTES = 0, 128, 512, 640, 128 * KIB
 RETURNS, ARENA, ARENA_BYTES = RING + RING_BYTES, 320 * KIB, MIB
 FORMED = 2**64 - 1
-SEALS = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
+# conda's Python lacks these names.
+F_ADD_SEALS, F_SEAL_SEAL, F_SEAL_SHRINK, F_SEAL_GROW = 1033, 1, 2, 4
+SEALS = F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL
 
 
 def fragment(body, message=0, size=None):
@@ -89,12 +92,12 @@ class Forger(ExitStack):
 
     def _share_memory(self, seals, size):
         key, connection = self.connection.key, self.connection
-        memory = os.memfd_create("forged", os.MFD_ALLOW_SEALING)
+        memory = open_memory("forged")
         self.bell = os.eventfd(0, os.EFD_NONBLOCK)
         self.callback(os.close, memory)
         self.callback(os.close, self.bell)
         os.ftruncate(memory, size)
-        fcntl.fcntl(memory, fcntl.F_ADD_SEALS, seals)
+        fcntl.fcntl(memory, F_ADD_SEALS, seals)
         self.ours = self.enter_context(mmap.mmap(memory, size))
         local = self.enter_context(socket.socket(socket.AF_UNIX))
         local.connect(b"\0stagewire-" + hmac.digest(key, b"address", "sha256")[:16].hex().encode())

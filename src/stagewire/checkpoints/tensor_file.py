@@ -58,10 +58,10 @@ class Seal(TypedDict):
     tensors: dict[str, int]
 
 
-def in_parallel(function: Callable[[_T], _R], values: Iterable[_T]) -> list[_R]:
+def in_parallel[T, R](function: Callable[[T], R], values: Iterable[T]) -> list[R]:
     """Checksums and system calls release the GIL, and a disk wants several requests at once."""
     # One task for each thread, not for each value, which would cost more than a small tensor does.
-    waiting, results = deque(enumerate(values)), dict[int, _R]()
+    waiting, results = deque(enumerate(values)), dict[int, R]()
 
     def work() -> None:
         try:

@@ -45,12 +45,12 @@ class JobFailedError(StagewireError):
         self.failures = tuple(failures)
 
 
-def launch(
-    function: Callable[..., _Result],
+def launch[Result](
+    function: Callable[..., Result],
     args: Iterable[Any] = (),
     kwargs: Mapping[str, Any] | None = None,
     **flags: object,
-) -> dict[int, _Result]:
+) -> dict[int, Result]:
     """Calls `function` in each worker of a job, and returns this node's results by global rank.
 
     `flags` are those of `stagewire run`, such as `nproc_per_node=2` or `cold=True`.

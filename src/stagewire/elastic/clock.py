@@ -8,7 +8,7 @@ import os
 import select
 import time
 
-from stagewire.elastic import linux
+from stagewire import linux
 
 # `poll` and `epoll` count milliseconds in an int.
 _LONGEST_WAIT = 86400.0

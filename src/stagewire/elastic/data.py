@@ -4,7 +4,7 @@ This module needs torch, which the agent never loads.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sized
-from typing import Any, Generic, TypeVar
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -49,7 +49,7 @@ class ElasticDistributedSampler(DistributedSampler[_Item]):
         return iter((order[places] + self.start_index).tolist())
 
 
-class ElasticDataLoader(Generic[_Item]):
+class ElasticDataLoader[Item]:
     """Batches that carry on after a restart, with no sample repeated or skipped. `State` tracks it.
 
     `batch_size` is that of all ranks together, so the batches do not depend on their number. Each
@@ -63,7 +63,7 @@ class ElasticDataLoader(Generic[_Item]):
 
     def __init__(
         self,
-        dataset: Dataset[_Item],
+        dataset: Dataset[Item],
         batch_size: int,
         *,
         shuffle: bool = True,

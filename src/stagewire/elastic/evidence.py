@@ -7,8 +7,8 @@ from contextlib import suppress
 from itertools import product
 
 from stagewire.elastic.inside.errors import END, shorten
-from stagewire.elastic.linux import memory_cgroups
 from stagewire.elastic.messages import Raised
+from stagewire.linux import memory_cgroups
 
 # How torch, gloo, NCCL and Stagewire say that another process has gone.
 _ECHO = re.compile(

@@ -13,8 +13,8 @@ from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
 
-from stagewire.elastic.linux import peer_of
 from stagewire.elastic.policy import Policy
+from stagewire.linux import peer_of
 
 Snapshot = dict[str, Any]
 

@@ -27,7 +27,7 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from typing import NoReturn
 
-from stagewire.elastic import linux
+from stagewire import linux
 from stagewire.elastic.clock import Deadline, wait_for
 from stagewire.elastic.descendants import descendants, has_children, kill_descendants, send_signal
 from stagewire.elastic.fence import Fence

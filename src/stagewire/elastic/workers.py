@@ -11,7 +11,7 @@ import signal
 from collections.abc import Callable, Collection, Container
 from dataclasses import dataclass, field
 
-from stagewire.elastic import linux
+from stagewire import linux
 from stagewire.elastic.descendants import descendants, send_signal
 from stagewire.elastic.evidence import ErrorPipe, memory_kills, recorded_error
 from stagewire.elastic.messages import Exited, Raised

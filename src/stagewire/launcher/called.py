@@ -7,9 +7,9 @@ from dataclasses import asdict
 from pathlib import Path
 
 from stagewire.elastic import agent
-from stagewire.elastic.linux import die_with
 from stagewire.errors import SettingError, StagewireError
 from stagewire.launcher.run import parse_job
+from stagewire.linux import die_with
 
 
 def main(folder: str, caller: str, *arguments: str) -> None:

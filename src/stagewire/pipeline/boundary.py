@@ -85,7 +85,7 @@ def writable(leaf: Tensor) -> Tensor:
 
 def alias(leaf: Tensor) -> Tensor:
     """The same memory and strides, in a tensor that may be written to."""
-    same: Tensor = _Alias.apply(leaf)  # type: ignore[no-untyped-call]
+    same: Tensor = _Alias.apply(leaf)
     return same
 
 

@@ -11,7 +11,7 @@ from stagewire.rpc.constants import UNSET_RPC_TIMEOUT
 T = TypeVar("T")
 
 
-def refer_to(value: T) -> RRef[T]:
+def refer_to[T](value: T) -> RRef[T]:
     return _LocalRRef(value) if current.active is None else RRef(value)
 
 

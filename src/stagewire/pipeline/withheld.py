@@ -81,7 +81,7 @@ def _feeding(leaf: Tensor | None, make: Callable[[], Tensor]) -> Tensor:
     if leaf is None:
         return make()
     with torch.enable_grad():
-        return cast(Tensor, _Feed.apply(leaf, make))  # type: ignore[no-untyped-call]
+        return cast(Tensor, _Feed.apply(leaf, make))
 
 
 class _Feed(torch.autograd.Function):

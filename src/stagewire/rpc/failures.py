@@ -57,14 +57,14 @@ def detach(error: BaseException, where: object) -> Exception:
     return _with_notes(twin, notes)
 
 
-def clone(error: _E) -> _E:
+def clone[E: BaseException](error: E) -> E:
     """An equal exception with no traceback.
 
     Raising a stored one would tie the frames of all who caught it to whatever stores it.
     """
     for recipe in _recipe, _recipe_of_fields:
         with suppress(Exception):
-            twin: _E = _follow(*recipe(error))
+            twin: E = _follow(*recipe(error))
             if type(twin) is type(error):
                 return _with_notes(twin, _notes(error))
     return error
@@ -79,7 +79,7 @@ def _notes(error: BaseException) -> list[str]:
     return [str(note) for note in vars(error).get("__notes__", ())]
 
 
-def _with_notes(error: _E, notes: list[str]) -> _E:
+def _with_notes[E: BaseException](error: E, notes: list[str]) -> E:
     if notes:
         vars(error)["__notes__"] = notes
     return error

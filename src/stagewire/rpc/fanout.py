@@ -12,11 +12,11 @@ from stagewire.rpc.calls import Call
 _T = TypeVar("_T")
 
 
-def at_once(
+def at_once[T](
     starters: Iterable[Callable[[], Call]],
-    local: Callable[[], _T],
+    local: Callable[[], T],
     symptom: type[Exception] | tuple[()] = (),
-) -> tuple[_T, list[Any]]:
+) -> tuple[T, list[Any]]:
     """The result of `local`, and those of the calls. None belongs to an autograd context.
 
     All finish before the first failure is raised; one that is only a `symptom` comes last.

@@ -13,14 +13,14 @@ _MARK = "_wrapped_async_rpc_function"
 _DECORATED = FunctionType, MethodType
 
 
-def async_execution(fn: Callable[_P, _F]) -> Callable[_P, _F]:
+def async_execution[**P, F](fn: Callable[P, F]) -> Callable[P, F]:
     """Mark a function that returns a future: a call of it is answered with the future's value.
 
     Put it inside `staticmethod` and `classmethod`. An `async def` function needs no mark.
     """
 
     @functools.wraps(fn)
-    def marked(*args: _P.args, **kwargs: _P.kwargs) -> _F:
+    def marked(*args: P.args, **kwargs: P.kwargs) -> F:
         return fn(*args, **kwargs)
 
     setattr(marked, _MARK, fn)

@@ -12,7 +12,7 @@ import sys
 import threading
 from collections.abc import Callable, Generator, Sequence
 from contextvars import copy_context
-from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeVar
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 from stagewire._native import begin_blocking, end_blocking
 from stagewire.errors import CallTimeoutError, ClosedError, PeerError, StagewireError
@@ -56,7 +56,7 @@ class _Failure:
             _log.error("a call failed, and nobody asked for its result", exc_info=self._error)
 
 
-class Future(Generic[T]):
+class Future[T]:
     # The one lock is held for a few instructions; a signal handler may take it again.
     _lock = threading.RLock()
     # Class-level defaults make a new future cost nothing.

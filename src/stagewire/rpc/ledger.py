@@ -12,7 +12,7 @@ dead, after it has read all that they sent.
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Generic, TypeVar
+from typing import TypeVar
 
 S = TypeVar("S")
 
@@ -25,7 +25,7 @@ def first_loan(ref: RefId) -> LoanId:
 
 
 @dataclass(slots=True)
-class _Entry(Generic[S]):
+class _Entry[S]:
     slot: S
     awaits_creation: bool
     holders: dict[LoanId, int]
@@ -56,7 +56,7 @@ class Audit:
     witnesses: frozenset[int]
 
 
-class Ledger(Generic[S]):
+class Ledger[S]:
     """A slot stands for a value. Freed slots gather in `freed`, for the caller to dispose of."""
 
     def __init__(self, new_slot: Callable[[], S]) -> None:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from contextlib import suppress
 from sys import is_finalizing
-from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from stagewire._native import Handle
 from stagewire.errors import CallTimeoutError, ClosedError, PeerDiedError, StagewireError
@@ -26,7 +26,7 @@ T = TypeVar("T")
 _STALE = "this RRef belongs to a group that has been shut down; make it again in the new one"
 
 
-class RRef(Handle, Generic[T]):
+class RRef[T](Handle):
     """`RRef(value)` makes this worker the owner. The value lives while any worker holds an RRef."""
 
     _runtime: "Runtime"

@@ -11,6 +11,7 @@ import sys
 _STARTUP_MODULES = frozenset(sys.modules)
 
 # ruff: noqa: E402
+import ctypes
 import gc
 import os
 import socket
@@ -182,7 +183,8 @@ def _captured(descriptor: int, output: dict[int, bytes]) -> Iterator[None]:
         yield
         return
     original = os.dup(descriptor)
-    with open(os.memfd_create("output"), "rb") as file:
+    # conda's Python has no os.memfd_create.
+    with open(ctypes.CDLL(None).memfd_create(b"output", 1), "rb") as file:
         os.dup2(file.fileno(), descriptor)
         yield
         fork.flush_c_streams()

@@ -59,7 +59,7 @@ class Generators(Item):
 
     def _numpy_entry(self) -> Entry:
         """Asking NumPy takes as long as all the rest of a small commit, and few steps use it."""
-        bits = np.random.get_bit_generator()  # type: ignore[attr-defined]
+        bits = np.random.get_bit_generator()
         if type(bits) is not np.random.MT19937:
             return entry_of(np.random.get_state(legacy=False), "numpy")
         raw = ctypes.string_at(bits.ctypes.state_address, _WORDS.size)  # The key and the position.

@@ -18,8 +18,8 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 from stagewire.elastic.descendants import send_signal
-from stagewire.elastic.linux import peer_of
 from stagewire.errors import StagewireError
+from stagewire.linux import peer_of
 
 #: The holder's name, and the worker's local rank.
 VARIABLE = "STAGEWIRE_HOLDER"

@@ -2,21 +2,21 @@
 
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Generic, TypeVar
+from typing import Any, TypeVar
 
 _Source = TypeVar("_Source")
 
 
 @dataclass
-class Merged(Generic[_Source]):
+class Merged[Source]:
     """Each entry has its sources: places that hold the very same value."""
 
     #: Each entry as the first rank that has it does.
-    common: dict[str, list[_Source]] = field(default_factory=dict)
+    common: dict[str, list[Source]] = field(default_factory=dict)
     #: By rank, the entries in which it differs from that. One that it lacks has no sources.
-    own: dict[int, dict[str, list[_Source]]] = field(default_factory=dict)
+    own: dict[int, dict[str, list[Source]]] = field(default_factory=dict)
 
-    def of_rank(self, rank: int) -> dict[str, list[_Source]]:
+    def of_rank(self, rank: int) -> dict[str, list[Source]]:
         entries = self.common | self.own.get(rank, {})
         return {name: sources for name, sources in entries.items() if sources}
 

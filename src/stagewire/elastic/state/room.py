@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from stagewire.checkpoints import CheckpointError
-from stagewire.elastic.linux import memory_cgroups
+from stagewire.linux import memory_cgroups
 
 # The files of each version of cgroups: the limit, the use, and the prefix of whole-tree statistics.
 _FILES = (

@@ -24,6 +24,7 @@ from stagewire.elastic.state.choices import (
 )
 from stagewire.elastic.state.holder import Holding
 from stagewire.elastic.state.room import amount, check_room
+from stagewire.linux import open_memory
 
 #: Where data may start.
 HEADER_BYTES = 128
@@ -121,7 +122,7 @@ class Shelf:
             protected = self.protected.stamps(replicas=role == "replica")
             index = choose_slot([slot.label for slot in slots], protected)
             if index == len(slots):
-                slots.append(Slot(f"{role} {len(pool)}", os.memfd_create("stagewire-state")))
+                slots.append(Slot(f"{role} {len(pool)}", open_memory("stagewire-state")))
                 self._holding.keep(slots[index].name, slots[index].descriptor)
                 pool.append(slots[index])
             slot = slots[index]

@@ -9,7 +9,6 @@ import ast
 import builtins
 import functools
 import inspect
-import threading
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -20,8 +19,6 @@ from torch import nn
 
 from stagewire.pipeline.layout.layers import Anatomy, Use, is_row, named_children
 from stagewire.pipeline.metadata import PROPERTIES
-
-_parsing = threading.Lock()  # On Python 3.11, two threads that parse at once can fail.
 
 
 class _Mention(NamedTuple):
@@ -193,8 +190,7 @@ def _read(function: Any) -> _Mentions:
     except (OSError, TypeError):  # Typed at a prompt, or not Python.
         return []
     # Dedenting would fail on a string with a line at the margin.
-    with _parsing:
-        tree = ast.parse(f"if True:\n{source}" if source[0].isspace() else source)
+    tree = ast.parse(f"if True:\n{source}" if source[0].isspace() else source)
     return _Source(tree, function.__code__.co_varnames[0]).mentions(tree)
 
 

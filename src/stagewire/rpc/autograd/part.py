@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 Crossing = tuple[MessageId, int]
 
 _GRAFT: Any = Graft._backward_cls
-_LEAF: Any = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
+_LEAF: Any = torch._C._functions.AccumulateGrad
 
 
 class FailedElsewhereError(StagewireError):

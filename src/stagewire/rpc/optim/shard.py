@@ -202,11 +202,11 @@ def _gradients_in(context_id: int, parameters: Iterable[Tensor]) -> dict[Tensor,
         return filled | trace.gradients
 
 
-def _copied(value: _T) -> _T:
+def _copied[T](value: T) -> T:
     """A copy that can travel, and that no later step will change."""
     if isinstance(value, float):  # a scheduler changes one at every step
         return value
-    copy: _T = tree_map_only(Tensor, lambda tensor: tensor.detach().to("cpu", copy=True), value)
+    copy: T = tree_map_only(Tensor, lambda tensor: tensor.detach().to("cpu", copy=True), value)
     return copy
 
 

@@ -11,6 +11,7 @@ import socket
 from contextlib import suppress
 
 from stagewire.errors import DeviceError
+from stagewire.linux import open_memory
 from stagewire.transport.gpu import driver
 from stagewire.transport.gpu.device import Device
 from stagewire.transport.gpu.driver import made_by
@@ -91,7 +92,7 @@ def offer(device: Device, address: bytes, token: bytes) -> Board:
             connection.connect(address)
         except ConnectionRefusedError:
             raise DeviceError("the two are on different hosts, or network namespaces") from None
-        with open(os.memfd_create("stagewire-board"), "rb", 0) as file:
+        with open(open_memory("stagewire-board"), "rb", 0) as file:
             os.posix_fallocate(file.fileno(), 0, _BYTES)
             socket.send_fds(connection, [token], [file.fileno()])
             return Board(device, file.fileno())

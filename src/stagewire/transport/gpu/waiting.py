@@ -1,7 +1,7 @@
 """Waiting for what announces nothing: an event, a word in shared memory, a slot."""
 
-import ctypes
 import math
+import os
 import threading
 import time
 from collections.abc import Callable
@@ -9,8 +9,6 @@ from collections.abc import Callable
 from stagewire._native import Link, begin_blocking, end_blocking
 from stagewire.errors import CallTimeoutError
 
-# Unlike os.sched_yield before Python 3.12, this lets go of the GIL.
-_yield = ctypes.CDLL(None).sched_yield
 _SPIN = 1e-3  # a card takes some 0.2 ms to turn from one process to another
 _LONGEST_PAUSE = 1e-3
 
@@ -18,7 +16,7 @@ _LONGEST_PAUSE = 1e-3
 def pause_after(waited: float) -> float:
     """Spins at first. Later it returns a time to sleep, which adds a tenth at most to the wait."""
     if waited < _SPIN:
-        _yield()
+        os.sched_yield()
         return 0
     return min(waited / 10, _LONGEST_PAUSE)
 

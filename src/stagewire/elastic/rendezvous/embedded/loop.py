@@ -19,7 +19,7 @@ def loop() -> asyncio.AbstractEventLoop:
         return _start()
 
 
-def run(work: Coroutine[Any, Any, _T]) -> _T:
+def run[T](work: Coroutine[Any, Any, T]) -> T:
     """Blocks the calling thread, which must not be the loop's."""
     return asyncio.run_coroutine_threadsafe(work, loop()).result()
 

@@ -1,4 +1,4 @@
-"""The process controls of Linux that Python lacks, or lacks in some builds."""
+"""The calls of Linux that Python lacks, or lacks in some builds, such as conda's."""
 
 import ctypes
 import os
@@ -8,6 +8,7 @@ import struct
 from collections.abc import Iterator
 from pathlib import PurePosixPath
 
+_MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 _SYS_PIDFD_OPEN = 434
@@ -25,6 +26,11 @@ def _checked(result: int) -> int:
 
 def _prctl(option: int, value: int) -> None:
     _checked(_libc.prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0))))
+
+
+def open_memory(name: str) -> int:
+    """The descriptor of a new file in memory, which has no path and so cannot be left behind."""
+    return _checked(_libc.memfd_create(name.encode(), _MFD_CLOEXEC | _MFD_ALLOW_SEALING))
 
 
 def open_timer(clock: int) -> int:
