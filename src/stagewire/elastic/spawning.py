@@ -5,7 +5,8 @@ import re
 import subprocess
 from collections.abc import Mapping, Sequence
 
-from stagewire.elastic import inside, linux
+from stagewire import linux
+from stagewire.elastic import inside
 from stagewire.elastic.options import Program
 
 _HOOK = os.path.join(os.path.dirname(os.path.abspath(inside.__file__)), "hook")
