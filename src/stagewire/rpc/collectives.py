@@ -11,6 +11,7 @@ from typing import Any
 from stagewire._native import Parcel
 from stagewire.errors import CallTimeoutError, ClosedError, PeerClosedError, PeerError
 from stagewire.rpc.envelopes import Envelopes
+from stagewire.rpc.locks import signal_safe
 from stagewire.transport.codec import pack, unpack
 from stagewire.transport.group import Member, Peer
 
@@ -28,7 +29,7 @@ class Gatherer:
     def __init__(self, me: Member, envelopes: Envelopes) -> None:
         self._me = me
         self._envelopes = envelopes
-        self._lock = threading.Lock()
+        self._lock = signal_safe(threading.Lock())
         self._rounds: Counter[tuple[int, ...]] = Counter()
         self._lost: list[int] = []
         # The values that failed rounds did not wait for. They may hold tensors and RRefs.

@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 from stagewire._native import begin_blocking, end_blocking
 from stagewire.errors import CallTimeoutError, ClosedError, PeerError, StagewireError
 from stagewire.rpc.failures import clone, detach
+from stagewire.rpc.locks import signal_safe
 
 if TYPE_CHECKING:
     from stagewire.rpc.calls import Call
@@ -58,7 +59,7 @@ class _Failure:
 
 class Future[T]:
     # The one lock is held for a few instructions; a signal handler may take it again.
-    _lock = threading.RLock()
+    _lock = signal_safe(threading.RLock())
     # Class-level defaults make a new future cost nothing.
     _torch_base: Any = None
     _done = False
@@ -246,7 +247,7 @@ def _is_ctrl_c(error: BaseException) -> bool:
 
 
 def _renew_lock() -> None:
-    Future._lock = threading.RLock()
+    Future._lock = signal_safe(threading.RLock())
 
 
 # The thread that held the lock at a fork does not exist in the child.

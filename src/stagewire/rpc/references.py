@@ -12,6 +12,7 @@ from stagewire._native import Handle, Packet
 from stagewire.errors import ClosedError, PeerDiedError, StagewireError, ValueGoneError
 from stagewire.rpc.futures import Slot
 from stagewire.rpc.ledger import Ledger, LoanId, RefId, first_loan
+from stagewire.rpc.locks import signal_safe
 from stagewire.rpc.notices import ABANDON, AUDIT, GRANT, RELEASE, REPORT, notify
 from stagewire.transport.group import Group, Member, Peer
 
@@ -44,7 +45,7 @@ class References:
         # Changed from __del__, so only by single dictionary operations, and under no lock.
         self._held: dict[tuple[int, RefId, LoanId], None] = {}
 
-        self._lock = threading.Lock()
+        self._lock = signal_safe(threading.Lock())
         self._ledger: Ledger[Slot] = Ledger(Slot)
         # By peer, messages with RRefs: those opened, and, once it is lost, all that it sent.
         self._opened: Counter[int] = Counter()

@@ -11,6 +11,7 @@ from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 from stagewire.errors import StagewireError
+from stagewire.rpc.locks import signal_safe
 from stagewire.rpc.notices import END_TRACE, notify
 from stagewire.transport.group import Group, Peer
 
@@ -36,7 +37,7 @@ class Trace:
     def __init__(self, id: int, oldest: int, snapshot_weights: bool) -> None:
         self.id, self.oldest, self.snapshot_weights = id, oldest, snapshot_weights
         self.ended = False
-        self.lock = threading.Lock()
+        self.lock = signal_safe(threading.Lock())
         # A Lamport clock: a tensor is sent at a later time than any that it was computed from.
         self.clock = 0
         self.contacts: set[Peer] = set()
@@ -61,7 +62,7 @@ class Traces:
     def __init__(self, group: Group) -> None:
         self._me = group.me.id
         self._ids = itertools.count(self._me >> _COUNTER_BITS << _COUNTER_BITS)
-        self._lock = threading.Lock()
+        self._lock = signal_safe(threading.Lock())
         self._live: dict[int, Trace] = {}
         # A request can start after the notice that ends its context, and must not revive it. So by
         # origin: the id below which all contexts have ended, and the ended ones above it.

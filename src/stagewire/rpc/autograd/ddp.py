@@ -16,9 +16,10 @@ from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 
 from stagewire.errors import StagewireError
+from stagewire.rpc.locks import signal_safe
 
 _wrappers: "weakref.WeakSet[DistributedDataParallel]" = weakref.WeakSet()
-_lock = threading.Lock()
+_lock = signal_safe(threading.Lock())
 
 
 def _notice(module: object, *child: object) -> None:

@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_map_only
 
 from stagewire.errors import StagewireError
 from stagewire.rpc import current
+from stagewire.rpc.locks import signal_safe
 from stagewire.rpc.rref import RRef
 
 _T = TypeVar("_T")
@@ -24,7 +25,7 @@ Settings = dict[str, Any]
 """A parameter group without its parameters: `lr` and the like."""
 
 # Different optimizers may share a parameter, and each borrows its `.grad` for a step.
-_lock = threading.Lock()
+_lock = signal_safe(threading.Lock())
 _WRAPPER = Optimizer.profile_hook_step(Optimizer.step).__code__
 
 
