@@ -1,11 +1,14 @@
 """Models with a `forward` of their own, and all that such code gets up to between its layers."""
 
 import copy
+import gc
+import sys
 import threading
 import weakref
 from collections import deque
 from dataclasses import dataclass, field
 from functools import partial
+from types import ModuleType
 
 import pytest
 import torch
@@ -15,7 +18,7 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
-from stagewire.pipeline import NoChunk, Pipeline, PipelineError
+from stagewire.pipeline import NoChunk, Pipeline, PipelineError, interception
 from stagewire.pipeline.replay.depot import Depot
 from stagewire.pipeline.skip import Namespace, pop, skippable, stash
 from tests.pipeline.ranks import assert_matches_unsplit, on_pipeline, on_ranks, regression
@@ -495,7 +498,9 @@ def test_code_that_differs_between_ranks_is_refused():
 
 @pytest.mark.parametrize("sequential", [False, True])
 @pytest.mark.parametrize("kept", [lambda y: y.square().mean(), lambda y: y])
-def test_a_tensor_left_in_a_global_is_refused_and_not_dropped(sequential, kept):
+def test_a_tensor_left_in_a_global_is_refused_and_not_dropped(sequential, kept, request):
+    gc.disable()  # The list must be found however young it is.
+    request.addfinalizer(gc.enable)
     penalties = []
 
     def penalise(self, y):
@@ -505,6 +510,28 @@ def test_a_tensor_left_in_a_global_is_refused_and_not_dropped(sequential, kept):
     model = Model(chain, penalise)
     with pytest.raises(PipelineError, match=r"computed from (blocks\.)?\d\.linear\.\w+ where"):
         step(nn.Sequential(*model.blocks) if sequential else model)
+
+
+def test_a_function_whose_call_cannot_be_seen_is_refused():
+    class Doubling(torch.autograd.Function):
+        forward = backward = staticmethod(lambda ctx, x: 2 * x)
+
+    native = vars(torch._C._FunctionBase)["apply"].__get__(None, Doubling)
+    model = Model(lambda self, x: self.blocks[1](native(self.blocks[0](x))), blocks=2)
+    with pytest.raises(PipelineError, match=r"before stagewire\.pipeline was imported"):
+        step(model)
+
+
+def test_an_apply_that_a_module_bound_before_the_import_is_seen(monkeypatch):
+    native = vars(torch._C._FunctionBase)["apply"]
+    if vars(torch.autograd.Function)["apply"].__func__ is not interception.apply:
+        pytest.skip("this torch's own apply is Python")
+    monkeypatch.setattr(torch.autograd.Function, "apply", native)
+    monkeypatch.setitem(sys.modules, "kernels", kernels := ModuleType("kernels"))
+    kernels.reverse = Reverse.apply
+    interception._wrap_apply()
+    with interception.intercepting_functions(lambda function, *_: function):
+        assert kernels.reverse(torch.ones(1)) is Reverse
 
 
 class Remembering(Model):

@@ -60,6 +60,8 @@ def audited(forward: Callable[[], Passed], chunk: Chunk, names: Mapping[int, str
 @contextmanager
 def _collector_paused() -> Iterator[None]:
     with _lock:
+        if not _pauses:
+            gc.collect(0)  # A list that was made a moment ago must count as from before the pass.
         _pauses.append(gc.isenabled())
         gc.disable()
     try:

@@ -1,9 +1,11 @@
 """Gets between a model's own `forward` and what it calls, for the length of one call."""
 
+import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from types import BuiltinMethodType, MethodType, ModuleType
 from typing import Any
 
 import torch
@@ -39,21 +41,42 @@ class _Thread(threading.local):
 
 
 _thread = _Thread()
-_ENTRY: Any = torch.autograd.function._SingleLevelFunction
+_NATIVE_APPLY = vars(torch._C._FunctionBase)["apply"]
 
 
-def _apply(cls: type, /, *args: Any, **kwargs: Any) -> Any:
-    run = super(_ENTRY, cls).apply
+def apply(cls: type, /, *args: Any, **kwargs: Any) -> Any:
+    """The compiler knows `Function.apply` by this name."""
+    run = _NATIVE_APPLY.__get__(None, cls)
     handler = _thread.handler
     return run(*args, **kwargs) if handler is None else handler(cls, run, args, kwargs)
+
+
+def _wrap_apply() -> None:
+    """Programs bind `apply` to names of their own, so this cannot wait for the first pipeline."""
+    entry: Any = torch.autograd.Function
+    if vars(entry)["apply"] is not _NATIVE_APPLY:  # Older torch has Python on top, to go below.
+        entry.__base__.apply = classmethod(apply)
+        return
+    entry.apply = classmethod(apply)
+    # A lazy module imports things when it is asked for an attribute in the usual way.
+    for module in [module for module in sys.modules.copy().values() if type(module) is ModuleType]:
+        for name, value in vars(module).copy().items():
+            is_native = type(value) is BuiltinMethodType and value.__name__ == "apply"
+            if is_native and isinstance(value.__self__, type(entry)):
+                setattr(module, name, MethodType(apply, value.__self__))
+
+
+_wrap_apply()
+
+
+def inside_function() -> bool:
+    """Whether an `autograd.Function`'s forward is under way, which turns forward mode off."""
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
 
 @contextmanager
 def intercepting_functions(handler: Handler) -> Iterator[None]:
     """Route this thread's calls of `autograd.Function`s, which no mode sees, through `handler`."""
-    if "apply" not in vars(_ENTRY):
-        # Below `Function.apply`, which programs bind to names of their own when they are imported.
-        _ENTRY.apply = classmethod(_apply)
     outer, _thread.handler = _thread.handler, handler
     try:
         yield

@@ -17,6 +17,7 @@ from stagewire.pipeline.interception import (
     active_modes,
     checkpoint_region,
     hooks_of,
+    inside_function,
     set_modes,
 )
 from stagewire.pipeline.metadata import FORM, without_templates
@@ -100,6 +101,7 @@ class Passage(TorchFunctionMode):
         self._calls: Counter[str] = Counter()
         self._in_glue = True
         self._in_layer = False
+        self._began_inside_function = inside_function()
         self._region: object = (
             None  # That of torch's checkpoints in which this chunk last computed.
         )
@@ -143,6 +145,8 @@ class Passage(TorchFunctionMode):
             self._calls[layer.name] += 1
             if in_glue and self._unread:
                 return self._stand_in(layer, self._scene(layer, args, kwargs))
+            if in_glue:
+                self._refuse_unseen_function()
             self._claim(layer, args, kwargs)
             self._region = checkpoint_region()
             resolve = self._values.resolve
@@ -225,6 +229,15 @@ class Passage(TorchFunctionMode):
         if home > self._chunk or self._chunk not in layer.chunks:
             self._give_way(f"calls {layer.name}", max(layer.homes), [args, [*kwargs.values()]])
 
+    def _refuse_unseen_function(self) -> None:
+        """Later chunks would take its operations for glue, and differentiate it again."""
+        if self._is_writing and inside_function() and not self._began_inside_function:
+            raise PipelineError(
+                "between its layers, the model calls an autograd.Function's apply through a "
+                "reference that was taken before stagewire.pipeline was imported. Import that "
+                "first, or write TheFunction.apply(...) at the call."
+            )
+
     def _give_way(self, action: str, last_chunk: int, arguments: list[Any]) -> NoReturn:
         if last_chunk > self._chunk:
             if self._region is not None and self._region is checkpoint_region():
@@ -243,6 +256,8 @@ class Passage(TorchFunctionMode):
     def _operate(
         self, name: str, run: Function, args: Any, kwargs: dict[str, Any], operands: list[Any]
     ) -> Any:
+        if not self._in_layer:
+            self._refuse_unseen_function()
         for operand in operands:
             weight = self._weights.get(id(operand))
             if weight is not None and self._chunk not in weight.chunks and name not in _QUESTIONS:
