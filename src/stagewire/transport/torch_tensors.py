@@ -70,10 +70,11 @@ def _reduce_data(tensor: Tensor) -> Any:
     if tensor.is_conj() or tensor.is_neg() or tensor._is_zerotensor():
         return _dress, (tensor.clone(), Tensor, False)
     bits = _INTEGERS.get(tensor.dtype.itemsize)
-    if tensor.dtype.is_floating_point or bits in (None, tensor.dtype):
+    # DLPack lacks some integers and one-byte floats. Any other fault brings their bits back here.
+    if bits in (None, tensor.dtype) or (tensor.dtype.is_floating_point and bits != torch.uint8):
         raise ValueError(
-            f"cannot send this {tensor.dtype} tensor of {tensor.ndim} dimensions: it has no memory "
-            "of its own (inside vmap, or with its storage freed), or more than 64 dimensions"
+            f"cannot send this tensor of {tensor.ndim} dimensions: it has no memory of its own "
+            "(inside vmap, or with its storage freed), or more than 64 dimensions"
         )
     return _reinterpret, (tensor.view(bits), tensor.dtype)
 
