@@ -6,6 +6,7 @@ with whatever else its optimizer's `state_dict` holds.
 """
 
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -79,9 +80,10 @@ def prepare_optimizer(
         optimizer.state.clear()  # Makes room first.
         states = in_parallel(saved.read, [f"state/{name}" for name in wanted.values()])
         state = dict(zip(wanted, states, strict=True))
-        optimizer.load_state_dict(
-            {**nearest["rest"], "state": nearest["state"] | state, "param_groups": groups}
-        )
+        with _casting():
+            optimizer.load_state_dict(
+                {**nearest["rest"], "state": nearest["state"] | state, "param_groups": groups}
+            )
         for index, name in wanted.items():
             parameter = parameters[index][0]
             if homes[name][0]["parameters"][name] == parameter.dtype:
@@ -135,6 +137,12 @@ def _equal(ours: Any, theirs: Any) -> bool:
     if isinstance(ours, list | tuple) and isinstance(theirs, list | tuple):
         return len(ours) == len(theirs) and all(map(_equal, ours, theirs))
     return ours == theirs if type(ours) in (int, float) else repr(ours) == repr(theirs)
+
+
+def _casting() -> AbstractContextManager[object]:
+    """State must follow a parameter whose dtype has changed. Newer torch warns unless told so."""
+    choose = getattr(torch.optim, "preserve_state_dtype_on_load", None)
+    return choose(False) if choose else nullcontext()
 
 
 def _undo_casts(loaded: dict[Any, Any], saved: dict[Any, Any]) -> None:
