@@ -62,8 +62,11 @@ def test_every_spelling_sets_the_same_thing(flag, text, field, value):
 def test_each_spelling_of_each_of_torchruns_flags_is_taken_with_its_default():
     torchrun = pytest.importorskip("torch.distributed.run")
     unset = {"master_port": 0, "local_addr": "::1", "shutdown_timeout": 1, "numa_binding": "node"}
+    unset["exit_barrier_timeout"] = 1
     tried = 0
     for action in torchrun.get_args_parser()._actions[1:]:  # The first is --help.
+        if action.dest == "print_completion":  # It starts no job, and is refused with a reason.
+            continue
         value = unset.get(action.dest, "default" if action.default is None else action.default)
         for spelling in action.option_strings:
             text = [] if action.nargs == 0 else ["" if value == [] else str(value)]
@@ -71,6 +74,13 @@ def test_each_spelling_of_each_of_torchruns_flags_is_taken_with_its_default():
             assert parse_job([spelling, *text, target], {}).program.target == target
             tried += 1
     assert tried > 50
+
+
+def test_the_tag_comes_from_its_flag_or_else_its_variable():
+    variable = {"TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE": "${rank}> "}
+    for given, tag in ("${hostname}: ", "${hostname}: "), ("", "${rank}> "):
+        job = parse_job(["--log-line-prefix-template", given, "train.py"], variable)
+        assert job.options.output.prefix == tag
 
 
 @pytest.mark.parametrize(
@@ -194,6 +204,7 @@ def test_the_workers_program(arguments, environment, program):
         ("--lr=3", "go after its name"),
         ("--rdzv_backend=zookeeper", "unknown; expected embedded"),
         ("-t=4", "--tee='4': expected 0"),
+        ("--print-completion=zsh", "no completion script"),
         ("--logs-specs=mine", "torch's own agent"),
         ("--event-log-handler=scuba", "torch's own agent"),
         ("--signals-to-handle=SIGKILL", "cannot serve"),

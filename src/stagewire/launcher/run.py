@@ -65,7 +65,7 @@ def job_from(
         address=address,
         master_port=port,
         options=WorkerOptions(
-            _output(given, environment), given.get("progress-deadline"), given.get("numa-binding")
+            _output(given), given.get("progress-deadline"), given.get("numa-binding")
         ),
         events_to_console=given.get("event-log-handler") == "console",
         metrics=_metrics(given),
@@ -153,12 +153,13 @@ def _program(
     return program
 
 
-def _output(given: _Given, environment: Mapping[str, str]) -> Output:
+def _output(given: _Given) -> Output:
     output = Output(
         **_pick(
             given,
             redirects="redirects",
             tee="tee",
+            prefix="log-line-prefix-template",
             console_ranks="local-ranks-filter",
             stdout_filters="duplicate-stdout-filters",
             stderr_filters="duplicate-stderr-filters",
@@ -166,8 +167,6 @@ def _output(given: _Given, environment: Mapping[str, str]) -> Output:
     )
     if (output.stdout_filters or output.stderr_filters) and not output.tee:
         raise UsageError("the duplicate filters pick among the lines of --tee, so give that too")
-    if prefix := environment.get("TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE"):
-        return replace(output, prefix=prefix)
     return output
 
 

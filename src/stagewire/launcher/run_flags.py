@@ -52,6 +52,14 @@ FLAGS = (
     Flag("log-dir", str, "DIRECTORY", "where log files and events go"),
     Flag("redirects", parse_streams, "STREAMS", "to files: 1 stdout, 2 stderr, 3 both", short="-r"),
     Flag("tee", parse_streams, "STREAMS", "to files, and tagged to the console", short="-t"),
+    Flag(
+        "log-line-prefix-template",
+        str,
+        "TEMPLATE",
+        "the tag, from ${hostname}, ${rank}, ${local_rank} and ${role_name}",
+        fallback_variable="TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE",
+        may_be_empty=True,
+    ),
     Flag("local-ranks-filter", parse_ranks, "RANKS", "the only local ranks on the console"),
     Flag("duplicate-stdout-filters", parse_filters, "TEXTS", "copy lines that hold one to a file"),
     Flag("duplicate-stderr-filters", parse_filters, "TEXTS", "likewise, for stderr"),
@@ -70,9 +78,11 @@ FLAGS = (
         fallback_variable="TORCHELASTIC_HEALTH_CHECK_PORT",
     ),
     Flag("metrics-addr", values.host, "HOST", "the address to serve them on (default 127.0.0.1)"),
-    # What these ask for holds anyway: failures are seen at once, and a script's workers are
-    # programs of their own, under torchrun too.
+    # What these ask for holds anyway: failures are seen at once, a node that has finished
+    # waits for as long as others work, and a script's workers are programs of their own.
+    Flag("exit-barrier-timeout", values.seconds, "SECONDS"),
     Flag("monitor-interval", values.seconds, "SECONDS"),
     Flag("start-method", one_of("spawn", "fork", "forkserver"), "METHOD"),
     Flag("logs-specs", one_of("default", why="other classes plug into torch's own agent"), "NAME"),
+    Flag("print-completion", values.refused("there is no completion script; see --help"), "SHELL"),
 )

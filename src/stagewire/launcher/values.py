@@ -126,3 +126,10 @@ def one_of(*choices: str, why: str = "") -> Callable[[str], str]:
         return word(text)
 
     return choose
+
+
+def refused(why: str) -> Callable[[str], str]:
+    def refuse(_: str) -> str:
+        raise ValueError(why)
+
+    return refuse
