@@ -231,6 +231,7 @@ def test_a_closed_error_stream_does_not_prevent_the_stop(launch):
 def test_a_script_can_save_with_its_loader_running_and_its_children_stop_after_it(launch):
     pytest.importorskip("torch")
     source = """
+        torch.multiprocessing.set_start_method("fork")
         loader = iter(torch.utils.data.DataLoader(range(99), num_workers=1, prefetch_factor=1))
         next(loader)
         child = subprocess.Popen(["sleep", "600"])

@@ -56,8 +56,9 @@ def test_a_warm_worker_finds_what_a_cold_one_does(keeping, kind):
     assert keeping.finish() == ["", ""]
 
 
-def test_a_warm_worker_ends_as_a_cold_one_does(keeping):
-    program = keeping.script("""
+@pytest.mark.parametrize("method", ["spawn", "forkserver"])
+def test_a_warm_worker_ends_as_a_cold_one_does(keeping, method):
+    program = keeping.script(f"""
         import kit
         import atexit, multiprocessing, sys, threading
         def child():
@@ -66,7 +67,7 @@ def test_a_warm_worker_ends_as_a_cold_one_does(keeping):
             threading.main_thread().join()
             print("thread")
         if __name__ == "__main__":
-            process = multiprocessing.get_context("spawn").Process(target=child)
+            process = multiprocessing.get_context("{method}").Process(target=child)
             process.start()
             process.join()
             unclosed = open("result", "w")

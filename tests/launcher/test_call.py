@@ -87,8 +87,9 @@ def test_a_script_needs_no_guard_and_its_functions_keep_their_globals_under_rpc(
     assert (caller.finish(), caller.told) == (0, [{"rank": 0, "counts": [1, 2, 3]}]), caller.errors
 
 
-def test_workers_keep_the_callers_arguments_and_can_spawn_its_definitions(launch):
-    source = """
+@pytest.mark.parametrize("method", ["spawn", "forkserver"])
+def test_workers_keep_the_callers_arguments_and_can_spawn_its_definitions(launch, method):
+    source = f"""
         import multiprocessing
         from stagewire import elastic
         class Data:
@@ -96,7 +97,7 @@ def test_workers_keep_the_callers_arguments_and_can_spawn_its_definitions(launch
         def child(data):
             sys.exit(data.size + len(sys.argv))
         def work(data):
-            process = multiprocessing.get_context("spawn").Process(target=child, args=(data,))
+            process = multiprocessing.get_context("{method}").Process(target=child, args=(data,))
             process.start()
             process.join()
             return sys.argv[1:], process.exitcode

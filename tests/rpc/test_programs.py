@@ -212,6 +212,23 @@ def test_a_forked_child_may_end_normally(program):
     assert program(source) == "0 []\n"
 
 
+def test_a_child_that_imports_the_script_again_cannot_take_its_rank(program):
+    source = """
+        import multiprocessing
+        from stagewire.errors import StagewireError
+        try:
+            rpc.init_rpc("alone")
+        except StagewireError as error:
+            print(__name__, "if __name__" in str(error), flush=True)
+        else:
+            child = multiprocessing.get_context("spawn").Process()
+            child.start()
+            child.join()
+            rpc.shutdown()
+    """
+    assert program(source, size=1) == "__mp_main__ True\n"
+
+
 class Rows(torch.utils.data.Dataset):
     def __init__(self):
         self.rows = on("w1", torch.arange, 100_000).view(-1, 10_000)

@@ -30,7 +30,7 @@ _SCRIPT = """\
 {imports}from stagewire.elastic.call import furnish, serve
 if __name__ == "__main__":
     serve(__file__)
-else:  # In a child that multiprocessing has spawned.
+else:  # In a child of multiprocessing that imports this script again.
     furnish(__file__, globals())
 """
 _NOT_FOR_FUNCTIONS = {"module", "no_python", "run_path"}

@@ -3,6 +3,7 @@
 This module needs torch, which the agent never loads.
 """
 
+import multiprocessing
 from collections.abc import Callable, Iterable, Iterator, Sized
 from typing import Any, TypeVar
 
@@ -96,6 +97,9 @@ class ElasticDataLoader[Item]:
         self.weight = 1.0
         # With the global generator, a pass that starts mid-epoch would shift all later numbers.
         self._generator = torch.Generator()
+        # Python's own default would import the script, and torch, again at every restart.
+        if options.get("num_workers") and not multiprocessing.get_start_method(allow_none=True):
+            options.setdefault("multiprocessing_context", "fork")
         self._loader = DataLoader(
             dataset, batch_sampler=_Lazily(self._shares), generator=self._generator, **options
         )

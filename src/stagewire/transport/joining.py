@@ -21,6 +21,7 @@ from typing import Any
 
 from stagewire._native import Link
 from stagewire.errors import CallTimeoutError, JoinError, PeerError, StagewireError
+from stagewire.reimport import refuse_reimport
 from stagewire.secret import REMEDY, load_secret
 from stagewire.transport.channels import allowed_channels, arena_bytes, negotiate
 from stagewire.transport.codec import pack
@@ -67,6 +68,7 @@ class _Card:
 def join(group: Group, plan: Plan, timeout: float, include_self: bool = False) -> None:
     """Link `group` to its peers. On failure the group is closed."""
     try:
+        refuse_reimport("join a group")
         with _explained(group.me):
             # A bad setting is reported now, not after the wait for the peers.
             group.gpu_channels = allowed_channels()

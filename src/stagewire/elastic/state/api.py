@@ -8,6 +8,7 @@ from stagewire.elastic.state.committing import Committer, Status
 from stagewire.elastic.state.recovery import Wishes
 from stagewire.elastic.state.tracking import track
 from stagewire.elastic.state.values import Value
+from stagewire.reimport import refuse_reimport
 
 
 class State:
@@ -37,6 +38,7 @@ class State:
         per_rank: Collection[str] = (),
         **items: Any,
     ) -> None:
+        refuse_reimport("make a State")
         per_rank = [per_rank] if isinstance(per_rank, str) else list(per_rank)
         if write_every is not None and not write_every >= 0:
             raise ValueError(f"write_every must be a number of seconds or None, not {write_every}")
