@@ -61,9 +61,12 @@ def test_split_by_name_or_index(split, names):
     ("split", "error", "message"),
     [
         ("head", TypeError, "must be a list"),
+        ("blocks, head", TypeError, r"such as \['blocks', 'head'\]"),
+        (3, TypeError, "the number of stages is that of the job's ranks"),
+        ([1, 1, 1], ValueError, "where stages begin, not their sizes"),
         (["head"], ValueError, "makes 2 chunks"),
         (["block", "head"], ValueError, "no layer with 'block'"),
-        ([1, 3], ValueError, "no layer with 3"),
+        ([1, 3], ValueError, "no layer with 3; a number counts, from 0, among"),
         (["stem", "head"], ValueError, "leaves a stage empty"),
         (["head", "blocks"], ValueError, "leaves a stage empty"),
     ],

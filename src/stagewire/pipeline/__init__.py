@@ -1,5 +1,11 @@
 """Pipeline-parallel training: `Pipeline` over several processes, `Pipe` over one's devices."""
 
+try:
+    import safetensors.torch as _  # noqa: F401  It imports the rest of the extra.
+except ModuleNotFoundError as error:
+    error.add_note("Pipelines need an extra: run `pip install 'stagewire[torch]'`.")
+    raise
+
 from stagewire.checkpoints import CheckpointError
 from stagewire.pipeline import skip
 from stagewire.pipeline.balance import balance_by_size, balance_by_time

@@ -90,7 +90,11 @@ def lay_out(model: nn.Module, wishes: Wishes, group: Group) -> Layout:
     """Joint if there is a sample: rank 0's measurements decide."""
     split = wishes.split
     if split is not None and (isinstance(split, str) or not isinstance(split, Sequence)):
-        raise TypeError(f"split must be a list of layer names or indices, such as [{split!r}]")
+        listed = [part.strip() for part in split.split(",")] if isinstance(split, str) else [split]
+        raise TypeError(
+            f"split must be a list of the layers at which stages begin, such as {listed}; "
+            "the number of stages is that of the job's ranks"
+        )
     _check_weights_exist(model)
     needed = group.stages * (2 if wishes.schedule in ("interleaved", "zb-v") else 1)
     anatomy = Anatomy(model, group.stages, [name for name in split or () if isinstance(name, str)])
@@ -214,12 +218,16 @@ def _find_starts(
         wanted = numbered[int(boundary)] if is_index else boundary
         inside = [i for name, i in layers.items() if f"{name}.".startswith(f"{wanted}.")]
         if not inside:
-            raise ValueError(f"split names no layer with {boundary!r}; the layers are {[*layers]}")
+            choices = f"the layers are {[*layers]}"
+            if isinstance(boundary, int):
+                choices = f"a number counts, from 0, among {numbered}"
+            raise ValueError(f"split names no layer with {boundary!r}; {choices}")
         starts.append(inside[0])
     if any(start >= end for start, end in pairwise([0, *starts])):
         raise ValueError(
-            f"split={list(split)} leaves a stage empty: name layers after the first, in the order "
-            f"in which they run, which is {[*layers]}"
+            f"split={list(split)} leaves a stage empty. It lists where stages begin, not their "
+            "sizes: name layers after the first, in the order in which they run, which is "
+            f"{[*layers]}"
         )
     return starts
 

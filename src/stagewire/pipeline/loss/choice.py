@@ -3,6 +3,8 @@
 from collections.abc import Hashable
 from typing import NamedTuple
 
+from torch import nn
+
 from stagewire.pipeline.loss.declared import (
     DeclaredOutput,
     DeclaredStep,
@@ -51,6 +53,8 @@ class Loss:
         self._traits = traits or Traits()
         if loss_fn is not None and not callable(loss_fn):
             raise TypeError(f"loss_fn must be callable, not {loss_fn!r}")
+        if isinstance(loss_fn, type) and issubclass(loss_fn, nn.Module):
+            raise TypeError(f"loss_fn is a class; pass an instance, as in {loss_fn.__name__}()")
         self._normalizer = parse_normalizer(normalizer)
         self._gather = gather or alone
         self._notices = Notices()
