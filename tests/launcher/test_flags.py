@@ -248,3 +248,28 @@ def test_a_bad_variable_is_named(variable, text):
 def test_a_missing_or_unusable_script(arguments, error, message):
     with pytest.raises(error, match=message):
         parse_job(arguments.split(), {})
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["train.py\r"], "Unix line ends"),
+        (["--cold", "\r"], "Unix line ends"),
+        (["--cold", " "], "a space after a backslash"),
+        (["\N{EM DASH}nnodes", "1", "train.py"], "two hyphens"),
+        (["--standalone", "True", "train.py"], "a switch takes no value"),
+        (["python3", "train.py"], "leave out 'python3'"),
+        (["train"], "did you mean 'train.py'"),
+        (["-rdzv-id", "7", "train.py"], "did you mean --rdzv-id"),
+        (["--nnodes 1", "train.py"], "came as one argument"),
+    ],
+)
+def test_a_slip_in_typing_is_named(arguments, message):
+    with pytest.raises((LaunchError, UsageError), match=message):
+        parse_job(arguments, {})
+
+
+def test_a_tilde_that_the_shell_left_is_the_home(monkeypatch):
+    monkeypatch.setenv("HOME", "/home/me")
+    job = parse_job(["--log-dir=~/logs", "--events=~/events", "train.py"], {})
+    assert (job.log_dir, job.events) == ("/home/me/logs", "/home/me/events")

@@ -205,6 +205,8 @@ def test_on_one_node_the_agent_imports_neither_torch_nor_grpc():
         (["--help"], 0, "run "),
         (["run", "-h"], 0, "--nproc-per-node N"),
         ([], 2, "a command is needed"),
+        (["rnu", "train.py"], 2, "did you mean run?"),
+        (["help"], 0, "--version"),
         (["train.py"], 2, "use `stagewire run`"),
         (["run", "--nnodes=1:2", "x.py"], 2, "a place to meet"),
         *(([name, "-h"], 0, f"usage: stagewire {name}") for name in OTHER_COMMANDS),

@@ -23,7 +23,7 @@ usage: stagewire COMMAND [ARGUMENT ...]
 commands:
 {commands}
 
-`stagewire COMMAND --help` describes a command."""
+`stagewire COMMAND --help` describes a command, and `stagewire --version` names the release."""
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -51,10 +51,19 @@ def _dispatch(arguments: Sequence[str]) -> int:
             gc.enable()
             status: int = module.main(rest)
             return status
-        case ["-h" | "--help", *_]:
+        case ["--version"]:
+            from importlib.metadata import version
+
+            print("stagewire", version("stagewire"))
+            return 0
+        case ["-h" | "--help" | "help", *_]:
             rows = (f"  {name:<12}{text}" for name, text in _COMMANDS.items())
             raise HelpRequested(_HELP.format(commands="\n".join(rows)))
         case [unknown, *_]:
+            from difflib import get_close_matches
+
+            if close := get_close_matches(unknown.lower(), _COMMANDS, n=1):
+                raise UsageError(f"unknown command {unknown!r}; did you mean {close[0]}?")
             raise UsageError(f"unknown command {unknown!r}; to start a script, use `stagewire run`")
         case _:
             raise UsageError("a command is needed; see `stagewire --help`")

@@ -50,7 +50,8 @@ def parse(
             break
         if argument in ("-h", "--help"):
             raise HelpRequested(f"{usage}\n\n{describe(flags)}")
-        if any(flag.metavar and flag.short == argument[:2] for flag in flags) and argument[2:]:
+        is_short = any(flag.metavar and flag.short == argument[:2] for flag in flags)
+        if is_short and argument[2:] and not argument[2].isalpha():  # -role is a slip for --role.
             argument = f"{argument[:2]}={argument[2:].removeprefix('=')}"  # As in -t3.
         spelling, equals, text = argument.partition("=")
         flag = _find(flags, spelling)
@@ -106,6 +107,8 @@ def _find(flags: Sequence[Flag], spelling: str) -> Flag:
         return names[matches[0]]
     if matches:
         raise UsageError(f"{spelling!r} could mean {' or '.join(matches)}")
+    if len(spelling.split()) > 1:
+        raise UsageError(f"{spelling!r} came as one argument; join a flag and its value with '='")
 
     from difflib import get_close_matches
 

@@ -1,8 +1,10 @@
 """`stagewire run`: turns torchrun's command line into a job, and its end into an exit code."""
 
 import os
+import re
 import shutil
 import sys
+import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -189,9 +191,26 @@ def _check_target(program: Program, environment: Mapping[str, str]) -> None:
             raise LaunchError(f"the program {target!r} is not on PATH; write {'./' + target!r}")
         raise LaunchError(f"{target!r} is not an executable file")
     if program.kind == "script" and not os.path.exists(target):
-        hint = ""
-        if on_path:
-            hint = "; to run the program of that name, add --no-python"
-        elif not target.endswith(".py") and all(part.isidentifier() for part in target.split(".")):
-            hint = "; to run a module, add -m"
-        raise LaunchError(f"the script {target!r} does not exist{hint}")
+        hint = _likely_slip(target, is_program=bool(on_path))
+        raise LaunchError(f"the script {target!r} does not exist{hint and '; '}{hint}")
+
+
+def _likely_slip(target: str, is_program: bool) -> str:
+    """The first word that is no flag is taken for the script, so many mistakes end up as one."""
+    if target.endswith("\r"):
+        return "save the file that holds this command with Unix line ends"
+    if target[0].isspace():
+        return "is there a space after a backslash that should end its line?"
+    if unicodedata.category(target[0]) == "Pd" and not target.isascii():
+        return "that dash is a typographic one, and a flag starts with two hyphens"
+    if target.lower() in ("true", "false"):
+        return "a switch takes no value"
+    if re.fullmatch(r"python[\d.]*", target):
+        return f"leave out {target!r}, and give the script alone"
+    if is_program:
+        return "to run the program of that name, add --no-python"
+    if os.path.exists(f"{target}.py"):
+        return f"did you mean {target + '.py'!r}?"
+    if not target.endswith(".py") and all(part.isidentifier() for part in target.split(".")):
+        return "to run a module, add -m"
+    return ""

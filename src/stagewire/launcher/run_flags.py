@@ -49,7 +49,7 @@ FLAGS = (
     Flag("use-env", values.switch, help="for `stagewire launch`: do not pass --local-rank"),
     Flag("virtual-local-rank", values.switch, help="show each worker only its own GPU"),
     Flag("numa-binding", one_of(*NUMA_BINDINGS), "MODE", ", ".join(NUMA_BINDINGS)),
-    Flag("log-dir", str, "DIRECTORY", "where log files and events go"),
+    Flag("log-dir", values.path, "DIRECTORY", "where log files and events go"),
     Flag("redirects", parse_streams, "STREAMS", "to files: 1 stdout, 2 stderr, 3 both", short="-r"),
     Flag("tee", parse_streams, "STREAMS", "to files, and tagged to the console", short="-t"),
     Flag(
@@ -63,7 +63,7 @@ FLAGS = (
     Flag("local-ranks-filter", parse_ranks, "RANKS", "the only local ranks on the console"),
     Flag("duplicate-stdout-filters", parse_filters, "TEXTS", "copy lines that hold one to a file"),
     Flag("duplicate-stderr-filters", parse_filters, "TEXTS", "likewise, for stderr"),
-    Flag("events", values.name, "FILE", "append JSON events to a file"),
+    Flag("events", values.file, "FILE", "append JSON events to a file"),
     Flag(
         "event-log-handler",
         one_of("null", "console", why="other handlers plug into torch's own agent"),

@@ -1,6 +1,7 @@
 """The values that flags take. Each function raises `ValueError` with what it expected."""
 
 import math
+import os
 import re
 import signal
 from collections.abc import Callable
@@ -57,6 +58,15 @@ def name(text: str) -> str:
     if not text.strip():
         raise ValueError("expected a name that is not blank")
     return text
+
+
+def path(text: str) -> str:
+    """A shell leaves the tilde of --flag=~/x as it is."""
+    return os.path.expanduser(text)
+
+
+def file(text: str) -> str:
+    return path(name(text))
 
 
 def host(text: str) -> str:

@@ -246,7 +246,7 @@ def test_fixed_ranks_hold_and_pass_to_a_replacement_but_not_to_a_duplicate():
     world.run(1)
     duplicate = world.add(node_rank=1)
     world.run(5)
-    assert "--node-rank 1 is taken, by n2" in str(duplicate.last(Lost).error)
+    assert "--node-rank 1 is taken, by n2; give each node" in str(duplicate.last(Lost).error)
     hosts[1].kill()
     world.add(node_rank=0)
     world.run(40)
@@ -258,7 +258,8 @@ def test_too_few_nodes_time_out_with_the_count():
     hosts = world.add(2)
     world.run(21)
     errors = [str(host.last(Lost).error) for host in hosts]
-    assert "no group after 20 s: 2 of the 3 nodes needed are here" in errors
+    message = "no group after 20 s: 2 of the 3 nodes needed are here; do the others use "
+    assert any(error.startswith(message) for error in errors)
 
 
 def chaos(seed):

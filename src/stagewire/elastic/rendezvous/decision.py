@@ -184,7 +184,10 @@ def _line_up(board: Board, nodes: Sightings) -> tuple[list[str], dict[str, str]]
         rank = nodes[name].entry.rank or 0
         holder = holders.setdefault(rank, name)
         if holder != name and alive_at(holder) > nodes[name].arrived:
-            refused[name] = f"--node-rank {rank} is taken, by {nodes[holder].entry.member.host}"
+            refused[name] = (
+                f"--node-rank {rank} is taken, by {nodes[holder].entry.member.host}; "
+                "give each node its own (the default is 0)"
+            )
     return [holders[rank] for rank in sorted(holders)], refused
 
 

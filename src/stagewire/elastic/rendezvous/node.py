@@ -312,16 +312,19 @@ class Node:
                 self._lose(RendezvousError(f"{settings.place} {silence}{why}"))
         if self._seated:
             return due
+        advice = ""
         if now >= self._lease.until:
             remark = f"{settings.place} does not answer{why}"
         elif board and not board.ended:
             remark = board.remark
+            advice = f"; do the others use {settings.place}, and the id {settings.run_id!r}?"
             if board.phase is not Phase.GATHERING:
                 self._hopeless_since = now
         else:
             remark = f"nodes of an earlier job with the id {settings.run_id!r} are still there"
         if now >= self._hopeless_since + settings.join_timeout:
-            self._lose(RendezvousError(f"no group after {settings.join_timeout:g} s: {remark}"))
+            waited = f"no group after {settings.join_timeout:g} s"
+            self._lose(RendezvousError(f"{waited}: {remark}{advice}"))
         if now < self._waiting_since + _QUIET:
             due = min(due, self._waiting_since + _QUIET)
         elif remark and remark != self._remark:
