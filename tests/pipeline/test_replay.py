@@ -512,6 +512,13 @@ def test_a_tensor_left_in_a_global_is_refused_and_not_dropped(sequential, kept, 
         step(nn.Sequential(*model.blocks) if sequential else model)
 
 
+def test_a_global_that_a_warm_start_has_frozen_is_found_too():
+    penalties = []
+    gc.freeze()
+    with pytest.raises(PipelineError, match="such as in a global"):
+        step(Model(chain, lambda _, y: penalties.append(y.mean()) or y))
+
+
 def test_a_function_whose_call_cannot_be_seen_is_refused():
     class Doubling(torch.autograd.Function):
         forward = backward = staticmethod(lambda ctx, x: 2 * x)

@@ -91,6 +91,7 @@ def _held_from_outside() -> list[Any]:
 
 
 def _has_old_holder(value: Any, carriers: Container[int]) -> bool:
+    gc.unfreeze()  # A warm start freezes libraries' globals, which hides them from the search.
     holders = gc.get_referrers(value)
     young = set(map(id, gc.get_objects(0)))
     return any(id(holder) not in young and id(holder) not in carriers for holder in holders)

@@ -12,7 +12,7 @@ import inspect
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from types import FunctionType
+from types import CodeType, FunctionType
 from typing import Any, cast
 
 from torch import Tensor, nn
@@ -84,14 +84,25 @@ def _carried_by(kind: type) -> frozenset[str]:
         for name, method in vars(owner).items():
             if name.startswith("__") or not isinstance(method, FunctionType):
                 continue
-            read, stored = set(), set()
-            for instruction in dis.get_instructions(inspect.unwrap(method)):
-                if instruction.opname == "STORE_ATTR":
-                    stored.add(instruction.argval)
-                elif instruction.opname == "LOAD_ATTR" and instruction.argval not in stored:
-                    read.add(instruction.argval)
+            code = inspect.unwrap(method).__code__
+            # Disassembling is slow, and most of a library's many methods set nothing.
+            if name != "forward" and dis.opmap["STORE_ATTR"] not in code.co_code[::2]:
+                continue
+            read, stored = _accesses(code)
             carried |= read & stored
             written |= stored
             read_by_forward |= read if name == "forward" else set()
     # A property's value is computed, and the bytecode does not say whose attribute a name is.
     return frozenset(n for n in carried | (read_by_forward & written) if not hasattr(kind, n))
+
+
+@functools.cache
+def _accesses(code: CodeType) -> tuple[set[str], set[str]]:
+    """The attributes that `code` reads before it sets them, and those that it sets."""
+    read, stored = set(), set()
+    for instruction in dis.get_instructions(code):
+        if instruction.opname == "STORE_ATTR":
+            stored.add(instruction.argval)
+        elif instruction.opname == "LOAD_ATTR" and instruction.argval not in stored:
+            read.add(instruction.argval)
+    return read, stored
