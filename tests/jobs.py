@@ -18,7 +18,10 @@ from stagewire import rpc
 
 context = multiprocessing.get_context("forkserver")
 context.set_forkserver_preload(
-    ["pytest", "numpy", "torch", "torch._dynamo", "stagewire.rpc", "stagewire.pipeline"]
+    [
+        *("pytest", "hypothesis.strategies", "numpy", "torch", "torch._dynamo"),
+        *("stagewire.rpc", "stagewire.pipeline", "tests.jobs", "tests.frozen"),
+    ]
 )
 
 PATIENCE = 60

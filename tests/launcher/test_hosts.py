@@ -69,6 +69,7 @@ def network(launch, monkeypatch):
 
 def test_ddp_fsdp_rpc_and_a_pipeline_need_no_names_or_interface_variables(network):
     pytest.importorskip("torch")
+    imports = "torch, torch.distributed.fsdp, stagewire.pipeline, stagewire.rpc"
     source = """
         from torch.distributed.fsdp import fully_shard
         from stagewire import rpc
@@ -94,7 +95,7 @@ def test_ddp_fsdp_rpc_and_a_pipeline_need_no_names_or_interface_variables(networ
         torch.distributed.destroy_process_group()
     """
     nodes = [
-        network.start(rank, f"--nnodes 2 --node-rank {rank}", source, imports="torch")
+        network.start(rank, f"--nnodes 2 --node-rank {rank}", source, imports=imports)
         for rank in range(2)
     ]
     assert heard(nodes, "ddp", "fsdp", "peer", "loss") == [(3, 3, "1", 4), (3, 3, "0", 4)]

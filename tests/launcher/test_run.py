@@ -112,7 +112,7 @@ def test_stock_ddp_trains_across_a_restart(launch):
     job = launch(
         "--nproc-per-node 2 --max-restarts 1",
         """
-        import torch, torch.distributed as dist
+        import torch.distributed as dist
         dist.init_process_group("gloo")
         if GENERATION == 0:
             dist.barrier()
@@ -123,6 +123,7 @@ def test_stock_ddp_trains_across_a_restart(launch):
         dist.barrier()
         dist.destroy_process_group()
         """,
+        imports="torch",
         env={"GLOO_SOCKET_IFNAME": "lo"},
     )
     assert job.finish() == 0, job.errors

@@ -1,17 +1,21 @@
-"""Stages in real processes, which really die. Run as a script, this file is one of them."""
+"""Stages in real processes, which really die. Run as a script, this file starts them."""
 
 import copy
+import gc
+import json
 import os
 import signal
-import socket
 import subprocess
 import sys
-from contextlib import ExitStack
+from pathlib import Path
 
+import pytest
 import torch
+import torch.fx.experimental.symbolic_shapes  # Each rank would, in its first backward pass.
 from torch import nn
 from torch.nn import functional as F
 
+from stagewire.elastic.ports import reserve_port
 from stagewire.errors import PeerError
 from stagewire.pipeline import Pipeline
 
@@ -47,39 +51,50 @@ def stage(fault):
         sys.exit(TOLD_BY_A_PEER)
 
 
-def run_job(fault):
-    """Each rank's exit status and output. There is no launcher, which would stop the survivors."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    job = {"WORLD_SIZE": str(STAGES), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
-    with ExitStack() as stack:
-        processes = []
+def run_job(fault, directory):
+    """Forks the ranks, which end as programs do, and returns their exit statuses.
+
+    There is no launcher, which would stop the survivors.
+    """
+    with reserve_port() as port:
+        job = {"WORLD_SIZE": str(STAGES), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
+        children = []
         for rank in range(STAGES):
-            process = subprocess.Popen(
-                [sys.executable, __file__, fault],
-                env={**os.environ, **job, "RANK": str(rank), "OMP_NUM_THREADS": "1"},
-                stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
-                text=True,
-            )
-            processes.append(stack.enter_context(process))
-            stack.callback(process.kill)
-        outputs = [process.communicate(timeout=60)[0] for process in processes]
-        return [process.returncode for process in processes], outputs
+            if (pid := os.fork()) == 0:
+                signal.alarm(60)
+                os.environ.update(job, RANK=str(rank))
+                with open(directory / f"{fault}{rank}", "w") as output:
+                    os.dup2(output.fileno(), 1)
+                    os.dup2(output.fileno(), 2)
+                stage(fault)
+                sys.exit()
+            children.append(pid)
+        return [os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) for pid in children]
 
 
-def test_processes_match_the_unsplit_model_and_exit_cleanly():
-    assert run_job("none") == ([0] * STAGES, [""] * STAGES)
+@pytest.fixture(scope="module")
+def jobs(tmp_path_factory):
+    """By fault, each rank's exit status and output. One import of torch serves them all."""
+    directory = tmp_path_factory.mktemp("stages")
+    statuses = json.loads(subprocess.check_output([sys.executable, __file__, directory]))
+    return {
+        fault: (codes, [(directory / f"{fault}{rank}").read_text() for rank in range(STAGES)])
+        for fault, codes in statuses.items()
+    }
 
 
-def test_a_killed_stage_ends_the_others():
-    statuses, outputs = run_job("kill")
+def test_processes_match_the_unsplit_model_and_exit_cleanly(jobs):
+    assert jobs["none"] == ([0] * STAGES, [""] * STAGES)
+
+
+def test_a_killed_stage_ends_the_others(jobs):
+    statuses, outputs = jobs["kill"]
     assert statuses == [TOLD_BY_A_PEER, -signal.SIGKILL, TOLD_BY_A_PEER], outputs
     assert "PeerDiedError" in outputs[0] + outputs[2]
 
 
-def test_a_raising_stage_shows_its_traceback_everywhere():
-    statuses, outputs = run_job("raise")
+def test_a_raising_stage_shows_its_traceback_everywhere(jobs):
+    statuses, outputs = jobs["raise"]
     assert statuses == [TOLD_BY_A_PEER, 1, TOLD_BY_A_PEER], outputs
     for output in outputs:
         assert "in fail" in output
@@ -87,4 +102,5 @@ def test_a_raising_stage_shows_its_traceback_everywhere():
 
 
 if __name__ == "__main__":
-    stage(sys.argv[1])
+    gc.freeze()
+    print(json.dumps({f: run_job(f, Path(sys.argv[1])) for f in ("none", "kill", "raise")}))
