@@ -1,12 +1,12 @@
-"""Runs every benchmark in turn. Each module also runs alone, with `python -m`."""
+"""Runs every benchmark in turn, each as a program of its own, as `python -m` does."""
 
-from benchmarks import launcher, meeting, pipelines, resources, round_trips, survival, training
+import subprocess
+import sys
+
+MODULES = "round_trips", "resources", "pipelines", "launcher", "meeting", "survival"
 
 if __name__ == "__main__":
-    round_trips.main([])
-    training.main()
-    resources.main()
-    pipelines.main([])
-    launcher.main()
-    meeting.main()
-    survival.main()
+    failed = [
+        name for name in MODULES if subprocess.call([sys.executable, "-m", f"benchmarks.{name}"])
+    ]
+    sys.exit(f"these did not finish: {', '.join(failed)}" if failed else 0)

@@ -8,7 +8,8 @@ import time
 
 import numpy as np
 
-from benchmarks.harness import mean_seconds
+from benchmarks.networks import address_of
+from benchmarks.racing import one_round
 from stagewire import rpc
 
 _STOP = 2
@@ -21,8 +22,9 @@ def same_host(size: int) -> float:
 def _two_copies(size: int) -> float:
     """One thread copies the payload there and back, between page-aligned buffers."""
     first, second, third = (np.frombuffer(mmap.mmap(-1, size), np.uint8) for _ in range(3))
-    first.fill(1)
-    return mean_seconds(lambda: (np.copyto(second, first), np.copyto(third, second)))
+    for buffer in first, second, third:
+        buffer.fill(1)
+    return one_round(lambda: (np.copyto(second, first), np.copyto(third, second)))
 
 
 def _spin_and_pickle() -> float:
@@ -31,7 +33,7 @@ def _spin_and_pickle() -> float:
         file.truncate(mmap.PAGESIZE)
         with mmap.mmap(file.fileno(), 0) as page:
             done = rpc.rpc_async("w1", _spin_echo, (file.name,))
-            seconds = mean_seconds(lambda: _hand_over(page, 1, None))
+            seconds = one_round(lambda: _hand_over(page, 1, None))
             page[0] = _STOP
         done.wait()
     return seconds
@@ -58,12 +60,12 @@ def _hand_over(page: mmap.mmap, turn: int, value: object) -> object:
 def plain_socket(size: int) -> float:
     """TCP: the other worker echoes the bytes through a blocking socket, into reused buffers."""
     sent, received = (np.ones(max(size, 1), np.uint8) for _ in range(2))
-    with socket.create_server(("127.0.0.1", 0)) as server:
+    with socket.create_server((address_of(0), 0)) as server:
         done = rpc.rpc_async("w1", _echo, (server.getsockname()[1], len(sent)))
         with server.accept()[0] as sock:
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             time.sleep(0.01)  # the runtime's threads go to sleep
-            seconds = mean_seconds(
+            seconds = one_round(
                 lambda: (sock.sendall(sent), sock.recv_into(received, 0, socket.MSG_WAITALL))
             )
     done.wait()
@@ -72,7 +74,7 @@ def plain_socket(size: int) -> float:
 
 def _echo(port: int, size: int) -> None:
     buffer = np.ones(size, np.uint8)
-    with socket.create_connection(("127.0.0.1", port)) as sock:
+    with socket.create_connection((address_of(0), port)) as sock:
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         while sock.recv_into(buffer, 0, socket.MSG_WAITALL):
             sock.sendall(buffer)

@@ -7,20 +7,34 @@ import statistics
 import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, as_completed
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from rich.console import Console
 from rich.table import Table
 
+from benchmarks import results
+from benchmarks.networks import address_of
+from benchmarks.results import duration as duration
+
 CHANNELS = {"shm": "same host", "tcp": "TCP"}
 ROUNDS = 9
 ROUND_SECONDS = 0.12
 
 
-def run_ranks(main: Callable[..., Any], size: int, channel: str, *args: object) -> list[Any]:
-    """Call `main(rank, *args)` in `size` new processes, and return the results."""
+def run_ranks(
+    main: Callable[..., Any],
+    size: int,
+    channel: str,
+    *args: object,
+    forked: bool = False,
+    timeout: float | None = None,
+) -> list[Any]:
+    """Call `main(rank, *args)` in `size` new processes, and return the results.
+
+    If `forked`, they come from a server that has imported the program, and so torch, already.
+    """
     with ExitStack() as stack:
         # Bound but not listening, the ports are kept from other programs and free for rank 0.
         holders = [stack.enter_context(socket.socket()) for _ in range(2)]
@@ -36,8 +50,22 @@ def run_ranks(main: Callable[..., Any], size: int, channel: str, *args: object) 
             "GLOO_SOCKET_IFNAME": "lo",
         }
         os.environ.update(environment)
-        pool = stack.enter_context(ProcessPoolExecutor(size, multiprocessing.get_context("spawn")))
-        return [run.result() for run in [pool.submit(main, rank, *args) for rank in range(size)]]
+        context = multiprocessing.get_context("forkserver" if forked else "spawn")
+        others = set(multiprocessing.active_children())
+        pool = stack.enter_context(ProcessPoolExecutor(size, context, _set, (environment,)))
+        runs = [pool.submit(main, rank, *args) for rank in range(size)]
+        try:
+            for run in as_completed(runs, timeout):
+                run.result()
+        except BaseException:  # the other ranks would wait for this one for ever
+            for process in set(multiprocessing.active_children()) - others:
+                process.kill()
+            raise
+        return [run.result() for run in runs]
+
+
+def _set(environment: dict[str, str]) -> None:
+    os.environ.update(environment)
 
 
 @contextmanager
@@ -53,7 +81,7 @@ def running(library: str, rank: int, **options: Any) -> Iterator[Any]:
     else:
         from stagewire import rpc
 
-    options["init_method"] = f"tcp://127.0.0.1:{theirs if library == 'torch' else ours}"
+    options["init_method"] = f"tcp://{address_of(0)}:{theirs if library == 'torch' else ours}"
     rpc.init_rpc(
         f"w{rank}",
         rank=rank,
@@ -84,12 +112,6 @@ def compare(timers: Mapping[str, Callable[[], float]]) -> dict[str, float]:
     return {name: statistics.median(times[name] for times in rounds) for name in timers}
 
 
-def duration(seconds: float | None) -> str:
-    if seconds is None:
-        return ""
-    return f"{seconds * 1e6:.1f} µs" if seconds < 1e-3 else f"{seconds * 1e3:.2f} ms"
-
-
 def verdict(ratio: float, target: float | None) -> list[str]:
     """The cells "times faster" and "target"."""
     if target is None:
@@ -98,9 +120,15 @@ def verdict(ratio: float, target: float | None) -> list[str]:
 
 
 def show(title: str, columns: list[str], rows: list[list[str]]) -> None:
+    """Print a table, and keep it for `publish`."""
+    draw(title, columns, rows)
+    results.store(title, {"columns": columns, "rows": rows})
+
+
+def draw(title: str, columns: list[str], rows: list[list[str]]) -> None:
     table = Table(title=title)
     for index, column in enumerate(columns):
         table.add_column(column, justify="right" if index else "left")
     for row in rows:
         table.add_row(*row)
-    Console(width=110).print(table)
+    Console(width=150).print(table)

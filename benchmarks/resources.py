@@ -1,4 +1,4 @@
-"""What the speed costs in CPU and memory, and how it holds up under crowding and death."""
+"""What the speed costs in CPU and memory, and how it holds up under load and death."""
 
 import multiprocessing
 import os
@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 
-from benchmarks.harness import CHANNELS, duration, run_ranks, running, show, verdict
-from benchmarks.round_trips import echo
+from benchmarks.handlers import echo
+from benchmarks.harness import CHANNELS, duration, run_ranks, running, show
 from stagewire import rpc
 from stagewire.errors import PeerDiedError
 
@@ -29,24 +29,6 @@ def idle_share(rank: int) -> float:
         share = (time.process_time() - start) / 5
         rpc.barrier()
         return share
-
-
-def crowded_rates(rank: int) -> dict[str, float]:
-    """Calls per second while every worker calls all the others in turn, with a 4 KiB tensor."""
-    tensor, calls, seconds = torch.ones(1024), {"torch": 0, "ours": 0}, {"torch": 0.0, "ours": 0.0}
-    with running("torch", rank) as theirs, running("stagewire", rank) as ours:
-        for name, library in [("torch", theirs), ("ours", ours)] * 4:
-            for other in range(CROWD):  # torch connects on first use
-                library.rpc_sync(f"w{other}", echo)
-            ours.barrier()
-            start = time.perf_counter()
-            while time.perf_counter() < start + 0.7:
-                other = (rank + 1 + calls[name] % (CROWD - 1)) % CROWD
-                library.rpc_sync(f"w{other}", echo, (tensor,))
-                calls[name] += 1
-            seconds[name] += time.perf_counter() - start
-            ours.barrier()
-    return {name: calls[name] / seconds[name] for name in calls}
 
 
 def memory(field: str) -> int:
@@ -122,19 +104,15 @@ def kill_to_error(rank: int, held: int) -> float:
 
 def main() -> None:
     for channel, title in CHANNELS.items():
-        idle = max(run_ranks(idle_share, CROWD, channel))
-        rates = run_ranks(crowded_rates, CROWD, channel)
-        ours, theirs = (sum(rate[name] for rate in rates) for name in ("ours", "torch"))
-        sender, receiver = run_ranks(peak_rise, 2, channel)
-        delays = run_ranks(small_beside_large, 2, channel)[0]
-        light, heavy = (run_ranks(kill_to_error, 1, channel, held)[0] for held in (0, GIB))
-        grown = max(run_ranks(growth, 2, channel))
+        idle = max(run_ranks(idle_share, CROWD, channel, forked=True))
+        sender, receiver = run_ranks(peak_rise, 2, channel, forked=True)
+        delays = run_ranks(small_beside_large, 2, channel, forked=True)[0]
+        light, heavy = (
+            run_ranks(kill_to_error, 1, channel, held, forked=True)[0] for held in (0, GIB)
+        )
+        grown = max(run_ranks(growth, 2, channel, forked=True))
         rows = [
             [f"an idle worker of {CROWD}, share of a core", f"{idle:.2%}", "under 1%"],
-            [
-                f"{CROWD} busy workers, {ours:,.0f} calls/s to torch's {theirs:,.0f}",
-                *verdict(ours / theirs, 2),
-            ],
             ["1 GiB sent, sender's peak rise in copies", f"{sender:.3f}", "1"],
             ["1 GiB sent, receiver's peak rise in copies", f"{receiver:.3f}", "1"],
             ["a million calls and 100,000 RRefs, memory growth", f"{grown:.1f} MiB", "flat"],
@@ -143,7 +121,7 @@ def main() -> None:
             ["kill to error, a worker with torch loaded", duration(light), "100 ms"],
             ["kill to error, with 1 GiB of tensors too", duration(heavy), "100 ms"],
         ]
-        show(title, ["resources", "measured", "target"], rows)
+        show(f"Resources, {title}", ["", "measured", "target"], rows)
 
 
 if __name__ == "__main__":

@@ -1,127 +1,143 @@
-"""Round trips between two workers, beside `torch.distributed.rpc` in the same two processes."""
+"""Every RPC operation, beside torch's RPC, Ray and plain gRPC, on each network.
 
+`python -m benchmarks.round_trips PATTERN` runs the rows whose "title: name" the pattern finds.
+"""
+
+import os
+import re
 import sys
-from collections.abc import Callable
-from dataclasses import dataclass
+import time
+import traceback
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import ExitStack, nullcontext
 from functools import partial
-from typing import Any
 
-import torch
+from benchmarks import cases, commands, floors, lifetimes, networks, results, training
+from benchmarks.cases import Case
+from benchmarks.handlers import ACTORS, GRAPH, GRPC, STAGEWIRE, libraries
+from benchmarks.harness import draw, run_ranks
+from benchmarks.libraries import started
+from benchmarks.racing import forgiven, one_round, race
+from benchmarks.results import FLOOR, Times
 
-from benchmarks import floors
-from benchmarks.harness import (
-    CHANNELS,
-    compare,
-    duration,
-    mean_seconds,
-    run_ranks,
-    running,
-    show,
-    verdict,
-)
-
-KIB, MIB = 1 << 10, 1 << 20
-Operation = Callable[[], object]
+GROUPS, DELAYED = "Groups on one host", "Across a delay"
+#: A job is given up after so many seconds, and so many more for each row.
+LONGEST_JOB, LONGEST_ROW = 150, 5
+# Its network, its number of workers, and whether those call each other.
+Job = tuple[str, int, bool]
 
 
-def echo(value: object = None) -> object:
-    return value
+def rows() -> Iterator[tuple[Job, str, Case]]:
+    kinds = {"Calls": cases.calls, "Payloads": cases.payloads, "Training": training.cases}
+    for network, where in ("shm", "on one host"), ("tcp", "over TCP"):
+        for kind, listed in kinds.items():
+            for case in listed():
+                yield (network, case.workers, False), f"{kind} {where}", case
+    for case in cases.groups():
+        yield ("shm", case.workers, True), GROUPS, case
+    for listed in *kinds.values(), cases.groups:
+        for case in listed():
+            if case.delayed:
+                yield ("delayed", 2, False), DELAYED, case
 
 
-class Counter:
-    count = 0
-
-    def increment(self) -> int:
-        self.count += 1
-        return self.count
+def peers_of(case: Case, network: str) -> set[str]:
+    """Ray stays out of the delayed hosts, which have more than loopback."""
+    return set(case.peers) - ({ACTORS, GRAPH} if network == "delayed" else set())
 
 
-def send(value: object) -> Callable[[Any], Operation]:
-    return lambda rpc: lambda: rpc.rpc_sync("w1", echo, (value,))
+def measure(case: Case, network: str) -> Times:
+    peers, times, timers = peers_of(case, network), {}, {}
+    for name in STAGEWIRE, *sorted(peers - {GRAPH}):
+        prepare = case.stand_in if case.stand_in and name in (ACTORS, GRPC) else case.prepare
+        with forgiven(name, times):
+            timers[name] = partial(one_round, prepare(libraries[name]))
+    if case.size:
+        travel = floors.same_host if network == "shm" else floors.plain_socket
+        timers[FLOOR] = partial(travel, case.size(case.value()))
+    if case.work:
+        timers["work"] = partial(one_round, partial(case.work, case.value()))
+    times |= race(timers)
+    if (work := times.pop("work", None)) and times[FLOOR]:
+        times[FLOOR] = max(times[FLOOR], work)
+    if GRAPH in peers:  # last and alone, since its actors would spin through the others' turns
+        callees = [f"w{rank}" for rank in range(1, case.workers)]
+        with ExitStack() as stack:
+            with forgiven(GRAPH, times):
+                operation = stack.enter_context(libraries[ACTORS].graph(callees, case.value()))
+            if GRAPH not in times:
+                times |= race({GRAPH: partial(one_round, operation)})
+            with forgiven(GRAPH, {}):
+                stack.close()
+    return {name: seconds and seconds / case.count for name, seconds in times.items()}
 
 
-def many_in_flight(rpc: Any) -> Operation:
-    return lambda: torch.futures.wait_all([rpc.rpc_async("w1", echo) for _ in range(1000)])
+def worker(rank: int, job: Job, chosen: list[tuple[str, str]], hosts: list[str] | None) -> None:
+    network, size, reentrant = job
+    if hosts:
+        networks.enter(hosts, rank)
+    own = [(title, case) for _, title, case in rows() if (title, case.name) in chosen]
+    peers = {peer for _, case in own for peer in peers_of(case, network)}
+    with started(rank, peers, size, network == "tcp", reentrant):
+        while own and rank == 0:
+            title, case = own.pop(0)  # and its value with it
+            results.store_race(title, case.name, measure(case, network))
 
 
-def method_call(rpc: Any) -> Operation:
-    counter = rpc.remote("w1", Counter)
-    return lambda: counter.rpc_sync().increment()
+def main(pattern: str = "") -> None:
+    networks.isolate()
+    # torch warns that the hosts have no names, and gRPC of each process that Ray starts.
+    os.environ.update(OMP_NUM_THREADS="1", TORCH_CPP_LOG_LEVEL="ERROR", GRPC_VERBOSITY="ERROR")
+    jobs: dict[Job, list[tuple[str, str]]] = defaultdict(list)
+    tables: dict[str, list[str]] = defaultdict(list)
 
+    def wanted(title: str, name: str) -> bool:
+        tables[title].append(name)
+        return bool(re.search(pattern, f"{title}: {name}", re.IGNORECASE))
 
-@dataclass
-class Case:
-    name: str
-    prepare: Callable[[Any], Operation] | None = None  # None: echo a tensor of `size` bytes
-    size: int | None = None
-    targets: tuple[float, float] | None = None  # times faster than torch: same host, TCP
-    calls: int = 1
-
-
-def cases() -> list[Case]:
-    state = {f"layers.{index}.weight": torch.randn(256) for index in range(150)}
-    batch = {"ids": torch.ones(8, 77, dtype=torch.long), "meta": ["a", "b"], "scale": 0.5}
-    return [
-        Case("no payload", lambda rpc: lambda: rpc.rpc_sync("w1", echo), 0, (8, 5)),
-        Case("100 B tensor", size=100),
-        Case("4 KiB", size=4 * KIB, targets=(8, 10)),
-        Case("37 KiB", size=37 * KIB),
-        Case("300 KiB", size=300 * KIB, targets=(6, 6)),
-        Case("1.1 MiB", size=1100 * KIB),
-        Case("4 MiB", size=4 * MIB, targets=(4, 1.5)),
-        Case("7 MiB", size=7 * MIB),
-        Case("19 MiB", size=19 * MIB),
-        Case("64 MiB", size=64 * MIB, targets=(7, 2)),
-        Case("state dict, 150 x 1 KiB", send(state), targets=(4, 8)),
-        Case("small mixed dict", send(batch)),
-        Case("1,000 rpc_async, per call", many_in_flight, targets=(8, 5), calls=1000),
-        Case("rpc_async().wait()", lambda rpc: lambda: rpc.rpc_async("w1", echo).wait()),
-        Case(
-            "remote().to_here()", lambda rpc: lambda: rpc.remote("w1", echo).to_here(), None, (5, 4)
-        ),
-        Case("rref.rpc_sync().method()", method_call, targets=(8, 5)),
+    for job, title, case in rows():
+        if wanted(title, case.name):
+            jobs[job].append((title, case.name))
+    alone = [
+        (module.TITLE, name, measure_alone)
+        for module in (lifetimes, commands)
+        for name, measure_alone in module.rows().items()
+        if wanted(module.TITLE, name)
     ]
+    chosen = [row for job in jobs.values() for row in job] + [row[:2] for row in alone]
+    if not chosen:
+        sys.exit(f"no row matches {pattern!r}")
+    titles = [title for title in tables if title in dict(chosen)]
+    for title in titles:
+        # A row counts as failed until it has run, so that no old figure passes for a new one.
+        kept = results.races(title) | {
+            name: {STAGEWIRE: None} for at, name in chosen if at == title
+        }
+        results.store(
+            title, {"races": {name: kept[name] for name in tables[title] if name in kept}}
+        )
 
-
-def measure(case: Case, ours: Any, theirs: Any, channel: str) -> list[str]:
-    operations = {}
-    prepare = case.prepare
-    if prepare is None:
-        assert case.size
-        tensor = torch.randn(case.size // 4)
-        prepare = send(tensor)
-        operations["numpy"] = send(tensor.numpy())(ours)
-    operations |= {"ours": prepare(ours), "torch": prepare(theirs)}
-    timers = {name: partial(mean_seconds, operation) for name, operation in operations.items()}
-    if case.size is not None:
-        floor = floors.plain_socket if channel == "tcp" else floors.same_host
-        timers["floor"] = partial(floor, case.size)
-    times = {name: seconds / case.calls for name, seconds in compare(timers).items()}
-    target = case.targets[channel == "tcp"] if case.targets else None
-    cells = [duration(times.get(name)) for name in ("torch", "ours", "numpy", "floor")]
-    return [case.name, *cells, *verdict(times["torch"] / times["ours"], target)]
-
-
-def worker(rank: int, channel: str, words: list[str]) -> list[list[str]]:
-    with running("torch", rank) as theirs, running("stagewire", rank) as ours:
-        chosen = [case for case in cases() if any(word in case.name for word in words or [""])]
-        return [measure(case, ours, theirs, channel) for case in chosen if rank == 0]
-
-
-def main(words: list[str]) -> None:
-    for channel, title in CHANNELS.items():
-        floor = "plain socket" if channel == "tcp" else "floor"
-        columns = [
-            "round trip",
-            "torch",
-            "Stagewire",
-            "with NumPy",
-            floor,
-            "times faster",
-            "target",
-        ]
-        show(title, columns, run_ranks(worker, 2, channel, channel, words)[0])
+    for job, own in jobs.items():
+        network, size, _ = job
+        limit = LONGEST_JOB + LONGEST_ROW * len(own)
+        start = time.monotonic()
+        try:
+            with networks.delayed_hosts() if network == "delayed" else nullcontext() as hosts:
+                channel = "shm" if network == "shm" else "tcp"
+                run_ranks(worker, size, channel, job, own, hosts, forked=True, timeout=limit)
+        except Exception:
+            traceback.print_exc()
+        took = time.monotonic() - start
+        print(f"{network}, {size} workers: {len(own)} rows in {took:.0f} s", file=sys.stderr)
+    for title, name, measure_alone in alone:
+        results.store_race(title, name, measure_alone())
+    for title in titles:
+        fresh = {
+            name: times for name, times in results.races(title).items() if (title, name) in chosen
+        }
+        draw(title, *results.cells({"races": fresh}))
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    main(*sys.argv[1:2])

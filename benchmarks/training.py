@@ -1,70 +1,74 @@
 """Remote modules, training steps and a batching server: one program, run on both libraries."""
 
-import logging
 import threading
-import time
-from collections.abc import Callable
+from collections.abc import Iterator
 from functools import partial
-from types import SimpleNamespace
+from typing import Any
 
 import torch
-import torch.distributed.autograd
-import torch.distributed.nn
-import torch.distributed.optim
-import torch.distributed.rpc
 from torch import Tensor, nn
 
-from benchmarks.harness import (
-    CHANNELS,
-    compare,
-    duration,
-    mean_seconds,
-    run_ranks,
-    running,
-    show,
-    verdict,
-)
+from benchmarks.cases import Case, Operation
+from benchmarks.handlers import TORCH, libraries
 from stagewire import rpc
-from stagewire.remote_module import RemoteModule
-from stagewire.rpc import autograd
-from stagewire.rpc.optim import DistributedOptimizer
 
-# All that differs between the two programs.
-LIBRARIES = {
-    "torch": SimpleNamespace(
-        rpc=torch.distributed.rpc,
-        autograd=torch.distributed.autograd,
-        Module=torch.distributed.nn.RemoteModule,
-        Optimizer=torch.distributed.optim.DistributedOptimizer,
-    ),
-    "stagewire": SimpleNamespace(
-        rpc=rpc, autograd=autograd, Module=RemoteModule, Optimizer=DistributedOptimizer
-    ),
-}
 WIDTH, BATCH = 32, 8
 CLIENTS, UPDATES = 4, 50
-Timer = Callable[[], float]
 
 
-def forward(library: str) -> Timer:
-    remote = LIBRARIES[library].Module("w1/cpu", nn.Linear, (WIDTH, WIDTH))
-    return partial(mean_seconds, partial(remote, torch.randn(BATCH, WIDTH)))
+def layer(api: Any, width: int = WIDTH) -> Any:
+    return api.Module("w1/cpu", nn.Linear, (width, width))
 
 
-def training_step(library: str) -> Timer:
+def forward(api: Any) -> Operation:
+    return partial(layer(api), torch.randn(BATCH, WIDTH))
+
+
+def forward_async(api: Any) -> Operation:
+    remote, x = layer(api), torch.randn(BATCH, WIDTH)
+    return lambda: remote.forward_async(x).wait()
+
+
+def optimizer_of(api: Any, local: nn.Module, remote: Any) -> Any:
+    parameters = [*map(api.RRef, local.parameters()), *remote.remote_parameters()]
+    return api.Optimizer(torch.optim.SGD, parameters, lr=0.01)
+
+
+def training_step(api: Any, width: int = WIDTH, clip: bool = False) -> Operation:
     """One layer here and one on the other worker."""
-    api = LIBRARIES[library]
-    local, remote = nn.Linear(WIDTH, WIDTH), api.Module("w1/cpu", nn.Linear, (WIDTH, WIDTH))
-    parameters = [*map(api.rpc.RRef, local.parameters()), *remote.remote_parameters()]
-    optimizer = api.Optimizer(torch.optim.SGD, parameters, lr=0.01)
-    x, y = torch.randn(2, BATCH, WIDTH)
+    local, remote = nn.Linear(width, width), layer(api, width)
+    optimizer = optimizer_of(api, local, remote)
+    x, y = torch.randn(2, BATCH, width)
 
     def step() -> None:
         with api.autograd.context() as context_id:
             api.autograd.backward(context_id, [nn.functional.mse_loss(remote(local(x)), y)])
+            if clip:
+                optimizer.clip_grad_norm_(context_id, 1.0)
             optimizer.step(context_id)
 
-    return partial(mean_seconds, step)
+    return step
+
+
+def gradients(api: Any) -> Operation:
+    x = torch.randn(BATCH, WIDTH, requires_grad=True)
+
+    def operation() -> None:
+        with api.autograd.context() as context_id:
+            api.autograd.backward(context_id, [api.rpc_sync("w1", torch.sum, (x,))])
+            api.autograd.get_gradients(context_id)
+
+    return operation
+
+
+def new_optimizer(api: Any) -> Operation:
+    return partial(optimizer_of, api, nn.Linear(WIDTH, WIDTH), layer(api))
+
+
+def save_and_load(api: Any) -> Operation:
+    remote = layer(api)
+    owners = remote, optimizer_of(api, nn.Linear(WIDTH, WIDTH), remote)
+    return lambda: [owner.load_state_dict(owner.state_dict()) for owner in owners]
 
 
 class Server:
@@ -98,46 +102,27 @@ def update(gradient: Tensor) -> torch.futures.Future[Tensor]:
 
 
 def client(library: str) -> None:
-    call, gradient = LIBRARIES[library].rpc.rpc_sync, torch.randn(WIDTH, WIDTH)
+    call, gradient = libraries[library].rpc_sync, torch.randn(WIDTH, WIDTH)
     for _ in range(UPDATES):
         call("w0", update, (gradient,))
 
 
-def batching(library: str) -> Timer:
-    def seconds_per_batch() -> float:
-        call, start = LIBRARIES[library].rpc.rpc_async, time.perf_counter()
-        torch.futures.wait_all([call(f"w{n + 1}", client, (library,)) for n in range(CLIENTS)])
-        return (time.perf_counter() - start) / UPDATES
-
-    return seconds_per_batch
+def batching(api: Any) -> Operation:
+    clients = [f"w{n + 1}" for n in range(CLIENTS)]
+    return lambda: api.wait_all([api.rpc_async(name, client, (api.name,)) for name in clients])
 
 
-# By the number of workers: each case's name, and how many times faster than torch it should be.
-CASES = {
-    2: [
-        (f"RemoteModule forward, {WIDTH} x {WIDTH}", forward, 5),
-        ("forward, backward and step", training_step, 3),
-    ],
-    1 + CLIENTS: [(f"batching server, {CLIENTS} clients", batching, 3)],
-}
-
-
-def measure(name: str, prepare: Callable[[str], Timer], target: float) -> list[str]:
-    theirs, ours = compare({library: prepare(library) for library in LIBRARIES}).values()
-    return [name, duration(theirs), duration(ours), *verdict(theirs / ours, target)]
-
-
-def worker(rank: int, size: int) -> list[list[str]]:
-    logging.captureWarnings(True)  # torch's optimizer warns of TorchScript, whatever the filters
-    with running("torch", rank), running("stagewire", rank):
-        return [measure(*case) for case in CASES[size] if rank == 0]
-
-
-def main() -> None:
-    for channel, title in CHANNELS.items():
-        rows = [row for size in CASES for row in run_ranks(worker, size, channel, size)[0]]
-        show(title, ["training", "torch", "Stagewire", "times faster", "target"], rows)
-
-
-if __name__ == "__main__":
-    main()
+def cases() -> Iterator[Case]:
+    case = partial(Case, peers=(TORCH,))
+    # torch's constructor does not wait for the module, and its handle's first use does.
+    yield case("make a RemoteModule", lambda api: lambda: layer(api).remote_parameters())
+    yield case("remote_parameters", lambda api: layer(api).remote_parameters)
+    yield case("forward", forward)
+    yield case("forward_async, wait", forward_async)
+    yield case("backward, get_gradients", gradients, delayed=True)
+    yield case("make a DistributedOptimizer", new_optimizer)
+    yield case("training step", training_step, delayed=True)
+    yield case("training step, ten times as wide", partial(training_step, width=10 * WIDTH))
+    yield case("training step with clipping", partial(training_step, clip=True), peers=())
+    yield case("state_dict, load_state_dict", save_and_load, peers=())
+    yield case(f"batching server, {CLIENTS} clients", batching, count=UPDATES, workers=1 + CLIENTS)
