@@ -1,5 +1,7 @@
 # Every target first makes the virtual environment and builds what has changed.
-PYTHON ?= python3
+# It is made with the Python of .python-version where that is installed. Any newer one will do.
+PREFERRED := $(shell command -v python$(file <.python-version) || echo python3)
+PYTHON ?= $(PREFERRED)
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
@@ -17,7 +19,7 @@ demo: build
 test: lint
 	$(BIN)/pytest --numprocesses 3 --dist loadfile
 
-# Installs outside the checkout, from a wheel and from the last commit, and runs the main job.
+# Installs the sdist, the wheel and the last commit outside the checkout, and runs the main job.
 test-install: build
 	PYTHON=$(BIN)/python bash .ci/install
 
@@ -34,10 +36,12 @@ format: build
 	$(BIN)/clang-format -i $(CXX_FILES)
 
 bench: build
+	$(PIP) 'stagewire[bench]'
 	$(BIN)/python -m benchmarks
 
 # Needs a card, and a $(PYTHON) that has torch for CUDA, pytest and the build tools. Works offline.
 .PHONY: test-gpu
+test-gpu: PREFERRED := python3
 test-gpu:
 	$(PYTHON) -m pip install --quiet --no-build-isolation --no-deps --no-index --upgrade --target build/gpu .
 	export PYTHONPATH=$(abspath build/gpu)$${PYTHONPATH:+:$$PYTHONPATH}; \
