@@ -55,6 +55,18 @@ def test_aliased_and_cyclic_containers_keep_their_shape(pair):
     assert got[1][0] is got
 
 
+@pytest.mark.parametrize("extra", [{}, {"step": 3}, {7: np.ones(1)}])
+def test_an_ordered_dict_of_arrays_keeps_its_order_attributes_and_aliases(pair, extra):
+    tied = np.arange(3.0)
+    state = collections.OrderedDict(a=tied, b=np.ones(2), c=tied) | extra
+    state.move_to_end("a")
+    state.metadata = {"owner": state}
+    got, outside = pair.carry((state, tied))
+    assert repr(got) == repr(state)
+    assert got["a"] is got["c"] is outside
+    assert got.metadata["owner"] is got
+
+
 def test_a_repeated_tuple_does_not_explode(pair):
     value = ("x" * 1000,)
     for _ in range(10):

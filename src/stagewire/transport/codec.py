@@ -7,10 +7,11 @@ pickle, so that array memory is copied only by the channel.
 import copyreg
 import functools
 import importlib
-import io
 import pickle
 import sys
-from collections.abc import Callable, Sequence
+from collections import OrderedDict
+from collections.abc import Sequence
+from contextvars import ContextVar
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -21,6 +22,8 @@ from stagewire.transport.names import find, name_of
 
 _CODE = FunctionType, type
 _CLOUDPICKLE_REDUCERS = cloudpickle.Pickler.dispatch_table.maps[0]
+# The arrays and handles of the parcel that is being loaded.
+_attachments: ContextVar[list[Any]] = ContextVar("attachments")
 
 
 @functools.cache
@@ -56,33 +59,58 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 class _PacketPickler(_Pickler):
-    """Also rebuilds unusual arrays from plain ones, which `persistent_id` sets aside."""
+    """Also sets plain arrays and handles aside, and rebuilds unusual arrays from plain ones.
 
-    __slots__ = ("persistent_id",)
+    `persistent_id` would be asked about every number and string. This is asked only about objects.
+    """
+
+    __slots__ = ("_attach", "_ordinary", "graded")
 
     def __init__(self, file: _Chunks, packet: Packet) -> None:
-        self.persistent_id = packet.attach
+        self._attach = packet.attach
+        self._ordinary: set[int] = set()  # ids of the types that pickle deals with unaided
         self.graded: list[Any] = []  # of the tensors that were rebuilt
         super().__init__(file, protocol=5)
 
     def reducer_override(self, value: Any) -> Any:
+        kind = type(value)
+        if id(kind) in self._ordinary:
+            return NotImplemented
+        if (number := self._attach(value)) is not None:
+            return _attachment, (number,)
+        if value is _attachment or value is _state_dict:
+            return NotImplemented
+        if kind is OrderedDict:
+            return self._reduce_ordered(value)
         torch, numpy = sys.modules.get("torch"), sys.modules.get("numpy")
-        if issubclass(type(value), getattr(torch, "Tensor", ())):
+        if issubclass(kind, getattr(torch, "Tensor", ())):
             if value.requires_grad:
                 self.graded.append(value)
             return _module("torch_tensors").reduce_tensor(value)
-        if type(value) is getattr(numpy, "ndarray", None):
+        if kind is getattr(numpy, "ndarray", None):
             return _module("numpy_arrays").reduce_array(value)
-        return super().reducer_override(value)
+        if isinstance(value, _CODE) or kind in _CLOUDPICKLE_REDUCERS:
+            return super().reducer_override(value)
+        self._ordinary.add(id(kind))  # the memo keeps the value, and so its type, alive
+        return NotImplemented
+
+    def _reduce_ordered(self, value: OrderedDict[Any, Any]) -> Any:
+        """A state dict's arrays are set aside at once, which costs half as much as one by one."""
+        entries = dict(value.items())  # other threads may run while torch is asked about a tensor
+        if set(map(type, entries)) != {str}:
+            return NotImplemented
+        numbers = list(map(self._attach, entries.values()))
+        if None in numbers:  # those that were set aside keep their numbers
+            return NotImplemented
+        return _state_dict, (list(entries), numbers), vars(value) or None
 
 
-class _PacketUnpickler(pickle.Unpickler):
-    __slots__ = ("persistent_load",)
-    persistent_load: Callable[[Any], Any]
+def _state_dict(keys: list[str], numbers: list[int]) -> OrderedDict[str, Any]:
+    return OrderedDict(zip(keys, map(_attachments.get().__getitem__, numbers), strict=True))
 
-    def __init__(self, data: bytes, attachments: list[Any]) -> None:
-        self.persistent_load = attachments.__getitem__
-        super().__init__(io.BytesIO(data))
+
+def _attachment(number: int) -> Any:
+    return _attachments.get()[number]
 
 
 def pack(value: object, graded: list[Any] | None = None) -> Packet:
@@ -109,7 +137,11 @@ def unpack(parcel: Parcel, handles: Sequence[object] = (), graded: list[Any] | N
     if data is None:
         value, rebuilt = parcel.plain(handles), ()
     else:
-        value, rebuilt = _PacketUnpickler(data, [*parcel.arrays, *reversed(handles)]).load()
+        token = _attachments.set([*parcel.arrays, *reversed(handles)])
+        try:
+            value, rebuilt = pickle.loads(data)
+        finally:
+            _attachments.reset(token)
     if graded is not None:
         graded += *rebuilt, *plain
     return value
