@@ -8,6 +8,7 @@ import pickle
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
+from operator import attrgetter
 from types import MemberDescriptorType
 from typing import Any, TypeVar
 
@@ -20,6 +21,10 @@ _E = TypeVar("_E", bound=BaseException)
 Description = tuple[tuple[bytes, ...], str, list[str]]
 # What to call, with which arguments, and the state to give the result.
 _Recipe = tuple[Callable[..., Any], tuple[Any, ...], Any]
+
+_FRAMES_KEPT = 1024
+_place = attrgetter("filename", "name", "line", "lineno", "end_lineno", "colno", "end_colno")
+_frame_texts: dict[object, str] = {}
 
 
 def describe(error: BaseException, where: object) -> Description:
@@ -85,8 +90,21 @@ def _with_notes[E: BaseException](error: E, notes: list[str]) -> E:
     return error
 
 
+class _Stack(traceback.StackSummary):
+    """Remembers each frame's text. Parsing a line to draw its carets takes longer than a call."""
+
+    def format_frame_summary(self, frame_summary: Any, **options: Any) -> str:
+        key = _place(frame_summary)
+        if (text := _frame_texts.get(key)) is None:
+            if len(_frame_texts) >= _FRAMES_KEPT:
+                _frame_texts.clear()
+            text = _frame_texts[key] = super().format_frame_summary(frame_summary, **options)
+        return text
+
+
 def _texts(error: BaseException, where: object) -> tuple[str, list[str]]:
     report = traceback.TracebackException.from_exception(error)
+    report.stack = _Stack(report.stack)
     # They hold the tracebacks of earlier hops. Quoting them would double the text at every hop.
     report.__notes__ = None
     notes = _notes(error)
