@@ -1,5 +1,6 @@
 """Who is in the group, by the names that users call them."""
 
+import functools
 import operator
 from dataclasses import dataclass
 
@@ -17,10 +18,12 @@ class WorkerInfo:
 
 
 Destination = str | int | WorkerInfo
+# A frozen dataclass is slow to make, and safe to share.
+_shared_info = functools.lru_cache(4096)(WorkerInfo)
 
 
 def info_of(member: Member) -> WorkerInfo:
-    return WorkerInfo(member.name, member.rank)
+    return _shared_info(member.name, member.rank)
 
 
 def find_peer(group: Group, to: Destination) -> Peer:

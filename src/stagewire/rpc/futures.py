@@ -11,6 +11,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Generator, Sequence
+from contextlib import suppress
 from contextvars import copy_context
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
@@ -165,12 +166,18 @@ class Future[T]:
     def __await__(self) -> Generator[Any, None, T]:
         if not self._done:
             import asyncio
-            import concurrent.futures
 
-            completed: concurrent.futures.Future[None] = concurrent.futures.Future()
-            completed.set_running_or_notify_cancel()
-            self.add_done_callback(lambda _: completed.set_result(None))
-            yield from asyncio.wrap_future(completed)
+            loop = asyncio.get_running_loop()
+            woken = loop.create_future()
+
+            def wake(_: object) -> None:
+                with suppress(RuntimeError):  # the loop has closed, and so nobody waits
+                    loop.call_soon_threadsafe(
+                        lambda: None if woken.done() else woken.set_result(None)
+                    )
+
+            self._enlist(wake)
+            yield from woken
         return self.value()
 
     def __reduce__(self) -> Any:
@@ -220,6 +227,15 @@ class Slot(Future[Any]):
 
     if not TYPE_CHECKING:
         __new__ = object.__new__
+
+    @classmethod
+    def holding(cls, value: Any) -> "Slot":
+        """No other thread can see it yet, so it is completed without the lock."""
+        self = cls()
+        self._value, self._done = value, True
+        if self._note_streams:
+            self._order = self._note_streams()
+        return self
 
 
 def _run(due: _Due) -> None:

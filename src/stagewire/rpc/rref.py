@@ -44,8 +44,7 @@ class RRef[T](Handle):
         runtime = self._runtime = current.runtime()
         self._id, self._owner = runtime.references.new_own_id(), runtime.group.me
         self._peer = runtime.references.peer_of(self._owner)
-        self._slot = Slot()
-        self._slot.set_result(value)
+        self._slot = Slot.holding(value)
 
     @classmethod
     def _from_loan(
