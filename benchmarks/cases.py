@@ -40,8 +40,8 @@ class Case:
     #: The bytes that must travel, and other work on the value that no library can avoid.
     size: Callable[[Any], int] | None = None
     work: Callable[[Any], object] | None = None
-    #: Whether it also runs between the two hosts with a delay.
-    delayed: bool = False
+    #: If it also runs across the delay: how many round trips it needs, one after another.
+    trips: float = 0
 
 
 def call(func: Callable[..., Any], *args: object) -> Prepare:
@@ -69,8 +69,8 @@ def payloads() -> Iterator[Case]:
     sizes = {"100 B": 100, "4 KiB": 4 * KIB, "37 KiB": 37 * KIB, "300 KiB": 300 * KIB}
     sizes |= {"1.1 MiB": 1100 * KIB, "4 MiB": 4 * MIB, "19 MiB": 19 * MIB, "64 MiB": 64 * MIB}
     for name, size in (sizes | {"640 MiB": 640 * MIB}).items():
-        delayed = name in ("4 KiB", "300 KiB", "4 MiB", "19 MiB")
-        yield array(f"tensor, {name}", partial(torch.ones, size // 4), delayed=delayed)
+        trips = int(name in ("4 KiB", "300 KiB", "4 MiB", "19 MiB"))
+        yield array(f"tensor, {name}", partial(torch.ones, size // 4), trips=trips)
     for name, size in ("4 KiB", 4 * KIB), ("777 KiB", 777 * KIB + 1), ("7 MiB", 7 * MIB + 3):
         yield array(f"NumPy, {name}", partial(np.ones, size, np.uint8))
     yield array("bf16, 3 x 333 x 1,001", partial(torch.ones, 3, 333, 1001, dtype=torch.bfloat16))
@@ -90,7 +90,7 @@ def payloads() -> Iterator[Case]:
     def deep() -> object:
         return functools.reduce(lambda inner, n: {"n": n, "in": [inner]}, range(50), torch.ones(9))
 
-    yield echoed("150 tensors of 1 KiB", partial(state, 150), None, delayed=True)
+    yield echoed("150 tensors of 1 KiB", partial(state, 150), lambda _: 150 * KIB, trips=1)
     yield echoed("1,500 in an OrderedDict", partial(state, 1500, OrderedDict), None)
     yield echoed("small mixed dict", batch, None)
     yield echoed("a tensor 100 levels deep", deep, None)
@@ -150,34 +150,36 @@ def calls() -> Iterator[Case]:
 
     increment, only_torch = call(handlers.increment), (TORCH,)
     everyone = TORCH, ACTORS, GRAPH, GRPC
-    yield Case("rpc_sync", call(echo), everyone, value=lambda: None, size=lambda _: 0, delayed=True)
+    yield Case("rpc_sync", call(echo), everyone, value=lambda: None, size=lambda _: 0, trips=1)
     yield Case(
         "rpc_async, wait", each(lambda rpc: rpc.rpc_async("w1", echo).wait()), stand_in=in_flight(1)
     )
-    yield Case("1,000 rpc_async, each", in_flight(1000), count=1000, delayed=True)
+    yield Case("1,000 rpc_async, each", in_flight(1000), count=1000, trips=1)
     yield Case("10,000 rpc_async, each", in_flight(10_000), count=10_000)
     chained = each(lambda rpc: rpc.rpc_async("w1", echo).then(lambda done: done.value()).wait())
     yield Case("rpc_async, then, wait", chained, only_torch)
     yield Case("await, one by one", awaited(20, 1), count=20)
-    yield Case("await 100 together, each", awaited(1, 100), count=100, delayed=True)
+    yield Case("await 100 together, each", awaited(1, 100), count=100, trips=1)
     yield Case("8 calling threads, each call", threads, count=200)
     yield Case("async def handler", call(handlers.echo_in_loop), (ACTORS,))
     yield Case("async_execution handler", lambda rpc: call(answer_later, rpc.name)(rpc), only_torch)
-    yield Case("nested call", lambda rpc: call(handlers.call_back, rpc.name)(rpc), delayed=True)
+    yield Case("nested call", lambda rpc: call(handlers.call_back, rpc.name)(rpc), trips=2)
     yield Case("handler raises", failing)
     yield Case("call to itself", lambda rpc: partial(rpc.rpc_sync, "w0", echo), (TORCH, GRPC))
     yield Case("a lambda as the function", call(lambda: None), ())
     made = each(lambda rpc: rpc.remote("w1", echo).to_here())
-    yield Case("remote, to_here", made, (TORCH, ACTORS), call(echo), delayed=True)
+    yield Case("remote, to_here", made, (TORCH, ACTORS), call(echo), trips=1)
     yield Case("to_here again", on_counter(lambda counter: counter.to_here()), only_torch)
     lend = each(lambda rpc: rpc.rpc_sync("w1", handlers.fetch, (rpc.RRef(1),)))
-    yield Case("pass an RRef, callee fetches", lend, only_torch, delayed=True)
+    yield Case("pass an RRef, callee fetches", lend, only_torch, trips=2)
     for name, use in {
         "rpc_sync": lambda counter: counter.rpc_sync().increment(),
         "rpc_async": lambda counter: counter.rpc_async().increment().wait(),
         "remote": lambda counter: counter.remote().increment().to_here(),
     }.items():
-        yield Case(f"proxy, {name}", on_counter(use), stand_in=increment, delayed=name == "remote")
+        yield Case(
+            f"proxy, {name}", on_counter(use), stand_in=increment, trips=int(name == "remote")
+        )
     yield Case("RRef, local_value", each(lambda rpc: rpc.RRef(1).local_value()), only_torch)
     yield Case("owner", on_counter(lambda counter: counter.owner()), only_torch)
     yield Case("get_worker_info", lambda rpc: partial(rpc.get_worker_info, "w1"), only_torch)
@@ -216,7 +218,7 @@ def crowd(size: int) -> Iterator[Case]:
     times = max(100 // size, 5)
     for name, args in ("barrier", (names,)), ("all_gather", (np.ones(KIB, np.float32),)):
         prepare = on(names, handlers.repeat, lambda _, name=name, args=args: (name, args, times))
-        yield case(name, prepare, peers=(TORCH,), count=times, delayed=size == 2)
+        yield case(name, prepare, peers=(TORCH,), count=times, trips=times / 2 * (size == 2))
 
 
 def groups() -> Iterator[Case]:

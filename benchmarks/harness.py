@@ -21,6 +21,8 @@ from benchmarks.results import duration as duration
 CHANNELS = {"shm": "same host", "tcp": "TCP"}
 ROUNDS = 9
 ROUND_SECONDS = 0.12
+FORKS = multiprocessing.get_context("forkserver")
+FORKS.set_forkserver_preload(["benchmarks.libraries", "benchmarks.training"])
 
 
 def run_ranks(
@@ -33,7 +35,7 @@ def run_ranks(
 ) -> list[Any]:
     """Call `main(rank, *args)` in `size` new processes, and return the results.
 
-    If `forked`, they come from a server that has imported the program, and so torch, already.
+    If `forked`, they come from a server that has imported torch already.
     """
     with ExitStack() as stack:
         # Bound but not listening, the ports are kept from other programs and free for rank 0.
@@ -50,7 +52,7 @@ def run_ranks(
             "GLOO_SOCKET_IFNAME": "lo",
         }
         os.environ.update(environment)
-        context = multiprocessing.get_context("forkserver" if forked else "spawn")
+        context = FORKS if forked else multiprocessing.get_context("spawn")
         others = set(multiprocessing.active_children())
         pool = stack.enter_context(ProcessPoolExecutor(size, context, _set, (environment,)))
         runs = [pool.submit(main, rank, *args) for rank in range(size)]

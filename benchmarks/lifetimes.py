@@ -1,7 +1,6 @@
 """`init_rpc` and `shutdown`: from when all workers call it, until the last has returned."""
 
 import functools
-import multiprocessing
 import time
 from collections.abc import Callable
 from functools import partial
@@ -9,7 +8,7 @@ from typing import Any
 
 from benchmarks.cases import CROWDS
 from benchmarks.handlers import STAGEWIRE, TORCH
-from benchmarks.harness import run_ranks, running
+from benchmarks.harness import FORKS, run_ranks, running
 from benchmarks.racing import PATIENCE, forgiven
 from benchmarks.results import Times
 
@@ -29,7 +28,7 @@ def _live(rank: int, library: str, everyone: Any) -> list[tuple[float, float]]:
 
 
 def _one_life(library: str, size: int) -> list[float]:
-    with multiprocessing.get_context("forkserver").Manager() as manager:
+    with FORKS.Manager() as manager:
         everyone = manager.Barrier(size)
         ranks = run_ranks(_live, size, "shm", library, everyone, forked=True, timeout=PATIENCE)
     phases = zip(*ranks, strict=True)

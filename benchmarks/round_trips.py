@@ -38,7 +38,7 @@ def rows() -> Iterator[tuple[Job, str, Case]]:
         yield ("shm", case.workers, True), GROUPS, case
     for listed in *kinds.values(), cases.groups:
         for case in listed():
-            if case.delayed:
+            if case.trips:
                 yield ("delayed", 2, False), DELAYED, case
 
 
@@ -53,9 +53,11 @@ def measure(case: Case, network: str) -> Times:
         prepare = case.stand_in if case.stand_in and name in (ACTORS, GRPC) else case.prepare
         with forgiven(name, times):
             timers[name] = partial(one_round, prepare(libraries[name]))
-    if case.size:
-        travel = floors.same_host if network == "shm" else floors.plain_socket
-        timers[FLOOR] = partial(travel, case.size(case.value()))
+    size = case.size(case.value()) if case.size else None
+    if network == "delayed":
+        timers[FLOOR] = lambda: case.trips * floors.plain_socket(size or 0)
+    elif size is not None:
+        timers[FLOOR] = partial(floors.same_host if network == "shm" else floors.plain_socket, size)
     if case.work:
         timers["work"] = partial(one_round, partial(case.work, case.value()))
     times |= race(timers)
