@@ -17,12 +17,7 @@ import cloudpickle
 from stagewire import rpc
 
 context = multiprocessing.get_context("forkserver")
-context.set_forkserver_preload(
-    [
-        *("pytest", "hypothesis.strategies", "numpy", "torch", "torch._dynamo"),
-        *("stagewire.rpc", "stagewire.pipeline", "tests.jobs", "tests.frozen"),
-    ]
-)
+context.set_forkserver_preload(["tests.preloaded"])
 
 PATIENCE = 60
 

@@ -44,22 +44,20 @@ def example():
     return runpy.run_path(EXAMPLE)
 
 
-def test_two_stages_learn_the_default_text_and_only_one_prints():
-    output = run("--steps", 30, processes=2)
-    assert output.count("2-stage pipeline") == 1
-    first, last = losses(output)
-    assert last < first - 1.5
-
-
-def test_the_reader_kills_a_worker_and_the_job_carries_on():
+def test_two_stages_learn_the_default_text_and_carry_on_when_the_reader_kills_one():
     launcher = [sys.executable, "-m", "stagewire", "run", "--nproc-per-node=2", "--max-restarts=3"]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-    with subprocess.Popen([*launcher, EXAMPLE, "--steps", "100"], **pipes) as job:
-        pid = next(line for line in job.stdout if "kill -9" in line).split()[-1]
-        assert any("step 50/" in line for line in job.stdout)
-        os.kill(int(pid), signal.SIGKILL)
+    with subprocess.Popen([*launcher, EXAMPLE, "--steps", "75"], **pipes) as job:
+        before = ""
+        while "step 50/" not in before:
+            assert (line := job.stdout.readline()), before
+            before += line
+        os.kill(int(re.search(r"kill -9 (\d+)", before)[1]), signal.SIGKILL)
         output = job.stdout.read()
     assert job.returncode == 0, output
+    assert before.count("2-stage pipeline") == 1
+    first, last = losses(before)
+    assert last < first - 1.5
     assert int(re.search(r"resumed from commit (\d+), in memory", output)[1]) >= 49
 
 

@@ -165,6 +165,7 @@ def test_each_generation_has_a_fresh_store_also_with_a_fresh_agent(pair):
         store.set(f"key of {RANK}", "old")
         dist.barrier()
         tell(stale=stale, generation=GENERATION)
+        # Naming sys.path spares each template torch's lazy imports.
         os._exit(int(os.read(0, 1).strip(b".") or 0))
     """
     flags = f"{PATIENT} --max-restarts 19"
