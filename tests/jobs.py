@@ -26,6 +26,8 @@ def _main(pipe, environment, function, args):
     os.environ.clear()
     os.environ.update(environment)
     warnings.simplefilter("error")
+    # Tests fork on purpose, as a DataLoader does. Python 3.15 would raise this warning.
+    warnings.filterwarnings("ignore", "This process .* is multi-threaded", DeprecationWarning)
     faulthandler.enable()
     try:
         outcome = True, function(*args)
