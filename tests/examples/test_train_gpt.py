@@ -50,7 +50,8 @@ def test_two_stages_learn_the_default_text_and_carry_on_when_the_reader_kills_on
     with subprocess.Popen([*launcher, EXAMPLE, "--steps", "75"], **pipes) as job:
         before = ""
         while "step 50/" not in before:
-            assert (line := job.stdout.readline()), before
+            line = job.stdout.readline()
+            assert line, before
             before += line
         os.kill(int(re.search(r"kill -9 (\d+)", before)[1]), signal.SIGKILL)
         output = job.stdout.read()
