@@ -18,9 +18,12 @@ import torch.distributed.rpc
 
 from benchmarks.handlers import ACTORS, GRAPH, GRPC, STAGEWIRE, TORCH, libraries
 from benchmarks.harness import running
+from benchmarks.racing import turn_of
 from stagewire.remote_module import RemoteModule
 from stagewire.rpc import autograd
 from stagewire.rpc.optim import DistributedOptimizer
+
+_LONGEST_START = 120
 
 
 def _await_torch(to: str, func: Callable[..., Any]) -> asyncio.Future[Any]:
@@ -87,7 +90,8 @@ def started(rank: int, peers: set[str], *cluster: Any) -> Iterator[None]:
 
         def start(name: str, begin: Callable[..., AbstractContextManager[Any]], *args: Any) -> None:
             try:
-                libraries[name] = stack.enter_context(begin(*args))
+                with turn_of(name, _LONGEST_START):
+                    libraries[name] = stack.enter_context(begin(*args))
             except Exception:
                 print(f"{name} did not start:", traceback.format_exc(), file=sys.__stderr__)
 

@@ -1,11 +1,14 @@
 """Times one row: the libraries take short turns, and a peer that fails or hangs just drops out."""
 
+import faulthandler
+import os
 import signal
 import statistics
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from pathlib import Path
 
 from benchmarks.results import Times
 
@@ -14,6 +17,8 @@ ROUNDS, ROUND_SECONDS = 7, 0.025
 #: which also pays for connections and imports, or in all the later ones.
 LONG_ROUND, ALLOWANCE = 2.0, 0.4
 PATIENCE = 30
+#: Names the file that says whose turn it is, so that the cause of a crash is known.
+TURN = "BENCH_TURN"
 Timer = Callable[[], float]
 
 
@@ -28,6 +33,18 @@ def one_round(operation: Callable[[], object]) -> float:
 
 
 @contextmanager
+def turn_of(name: str, seconds: float) -> Iterator[None]:
+    """In a job's worker, end the process if the block takes longer. Native code ignores signals."""
+    if path := os.environ.get(TURN):
+        Path(path).write_text(name)
+        faulthandler.dump_traceback_later(seconds, exit=True, file=sys.__stderr__)
+    try:
+        yield
+    finally:
+        faulthandler.cancel_dump_traceback_later()
+
+
+@contextmanager
 def forgiven(name: str, times: Times) -> Iterator[None]:
     """If the block raises or hangs, `name` has failed."""
 
@@ -37,7 +54,8 @@ def forgiven(name: str, times: Times) -> Iterator[None]:
     signal.signal(signal.SIGALRM, give_up)
     signal.alarm(PATIENCE)
     try:
-        yield
+        with turn_of(name, PATIENCE + 10):
+            yield
     except Exception as error:
         times[name] = None
         print(f"{name} failed: {error!r:.500}", file=sys.stderr)

@@ -6,26 +6,29 @@
 import os
 import re
 import sys
+import tempfile
 import time
-import traceback
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack
 from functools import partial
+from pathlib import Path
 
 from benchmarks import cases, commands, floors, lifetimes, networks, results, training
 from benchmarks.cases import Case
 from benchmarks.handlers import ACTORS, GRAPH, GRPC, STAGEWIRE, libraries
 from benchmarks.harness import draw, run_ranks
 from benchmarks.libraries import started
-from benchmarks.racing import forgiven, one_round, race
-from benchmarks.results import FLOOR, Times
+from benchmarks.racing import TURN, forgiven, one_round, race
+from benchmarks.results import FLOOR, PEERS, Times
 
 GROUPS, DELAYED = "Groups on one host", "Across a delay"
 #: A job is given up after so many seconds, and so many more for each row.
 LONGEST_JOB, LONGEST_ROW = 150, 5
 # Its network, its number of workers, and whether those call each other.
 Job = tuple[str, int, bool]
+Row = tuple[str, str]  # its table's title, and its name
+NOT_RUN = {STAGEWIRE: None}
 
 
 def rows() -> Iterator[tuple[Job, str, Case]]:
@@ -47,8 +50,9 @@ def peers_of(case: Case, network: str) -> set[str]:
     return set(case.peers) - ({ACTORS, GRAPH} if network == "delayed" else set())
 
 
-def measure(case: Case, network: str) -> Times:
-    peers, times, timers = peers_of(case, network), {}, {}
+def measure(case: Case, network: str, banned: set[str]) -> Times:
+    peers, timers = peers_of(case, network) - banned, {}
+    times: Times = dict.fromkeys(peers_of(case, network) & banned)
     for name in STAGEWIRE, *sorted(peers - {GRAPH}):
         prepare = case.stand_in if case.stand_in and name in (ACTORS, GRPC) else case.prepare
         with forgiven(name, times):
@@ -75,23 +79,46 @@ def measure(case: Case, network: str) -> Times:
     return {name: seconds and seconds / case.count for name, seconds in times.items()}
 
 
-def worker(rank: int, job: Job, chosen: list[tuple[str, str]], hosts: list[str] | None) -> None:
+def worker(
+    rank: int, job: Job, chosen: list[Row], hosts: list[str] | None, banned: set[str], turn: str
+) -> None:
     network, size, reentrant = job
+    os.environ[TURN] = turn
     if hosts:
         networks.enter(hosts, rank)
     own = [(title, case) for _, title, case in rows() if (title, case.name) in chosen]
-    peers = {peer for _, case in own for peer in peers_of(case, network)}
+    peers = {peer for _, case in own for peer in peers_of(case, network)} - banned
     with started(rank, peers, size, network == "tcp", reentrant):
         while own and rank == 0:
             title, case = own.pop(0)  # and its value with it
-            results.store_race(title, case.name, measure(case, network))
+            results.store_race(title, case.name, measure(case, network, banned))
+
+
+def run(job: Job, chosen: list[Row]) -> None:
+    """If a peer takes the workers down, the remaining rows run again without it."""
+    (network, size, _), banned = job, set()
+    channel, limit = "shm" if network == "shm" else "tcp", LONGEST_JOB + LONGEST_ROW * len(chosen)
+    with ExitStack() as stack:
+        turn = stack.enter_context(tempfile.NamedTemporaryFile()).name
+        hosts = stack.enter_context(networks.delayed_hosts()) if network == "delayed" else None
+        while left := [row for row in chosen if results.races(row[0])[row[1]] == NOT_RUN]:
+            try:
+                arguments = job, left, hosts, banned, turn
+                run_ranks(worker, size, channel, *arguments, forked=True, timeout=limit)
+                return
+            except Exception as error:
+                culprit = Path(turn).read_text()
+                print(f"the job ended in the turn of {culprit}: {error!r}", file=sys.stderr)
+                if culprit not in set(PEERS) - banned:
+                    return
+                banned |= {culprit, GRAPH} if culprit == ACTORS else {culprit}
 
 
 def main(pattern: str = "") -> None:
     networks.isolate()
     # torch warns that the hosts have no names, and gRPC of each process that Ray starts.
     os.environ.update(OMP_NUM_THREADS="1", TORCH_CPP_LOG_LEVEL="ERROR", GRPC_VERBOSITY="ERROR")
-    jobs: dict[Job, list[tuple[str, str]]] = defaultdict(list)
+    jobs: dict[Job, list[Row]] = defaultdict(list)
     tables: dict[str, list[str]] = defaultdict(list)
 
     def wanted(title: str, name: str) -> bool:
@@ -113,25 +140,16 @@ def main(pattern: str = "") -> None:
     titles = [title for title in tables if title in dict(chosen)]
     for title in titles:
         # A row counts as failed until it has run, so that no old figure passes for a new one.
-        kept = results.races(title) | {
-            name: {STAGEWIRE: None} for at, name in chosen if at == title
-        }
+        kept = results.races(title) | {name: NOT_RUN for at, name in chosen if at == title}
         results.store(
             title, {"races": {name: kept[name] for name in tables[title] if name in kept}}
         )
 
     for job, own in jobs.items():
-        network, size, _ = job
-        limit = LONGEST_JOB + LONGEST_ROW * len(own)
         start = time.monotonic()
-        try:
-            with networks.delayed_hosts() if network == "delayed" else nullcontext() as hosts:
-                channel = "shm" if network == "shm" else "tcp"
-                run_ranks(worker, size, channel, job, own, hosts, forked=True, timeout=limit)
-        except Exception:
-            traceback.print_exc()
+        run(job, own)
         took = time.monotonic() - start
-        print(f"{network}, {size} workers: {len(own)} rows in {took:.0f} s", file=sys.stderr)
+        print(f"{job[0]}, {job[1]} workers: {len(own)} rows in {took:.0f} s", file=sys.stderr)
     for title, name, measure_alone in alone:
         results.store_race(title, name, measure_alone())
     for title in titles:
