@@ -214,7 +214,9 @@ def crowd(size: int) -> Iterator[Case]:
     yield case("fan-in", fan_in, count=passes)
     turns = max(250 // (size * len(others)), 1)
     mesh = on(names, handlers.drive, lambda me: ([name for name in names if name != me], turns))
-    yield case("all to all", mesh, count=turns)
+    # With torch's links between all of 32 workers too, a host can run out of memory.
+    peers = (TORCH, ACTORS, GRPC) if size < 32 else (ACTORS, GRPC)
+    yield case("all to all", mesh, peers=peers, count=turns)
     times = max(100 // size, 5)
     for name, args in ("barrier", (names,)), ("all_gather", (np.ones(KIB, np.float32),)):
         prepare = on(names, handlers.repeat, lambda _, name=name, args=args: (name, args, times))

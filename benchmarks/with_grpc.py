@@ -16,7 +16,13 @@ from benchmarks.networks import address_of
 
 # The network is the benchmark's own, so these are free. They lie below the ephemeral ports.
 _FIRST_PORT = 20000
-_OPTIONS = [("grpc.max_receive_message_length", -1), ("grpc.enable_http_proxy", 0)]
+_OPTIONS = [
+    ("grpc.max_receive_message_length", -1),
+    ("grpc.enable_http_proxy", 0),
+    # By default a server cancels calls once a thousand are waiting.
+    ("grpc.server.max_pending_requests", 1 << 20),
+    ("grpc.server.max_pending_requests_hard_limit", 1 << 20),
+]
 
 
 class _Pickler(pickle.Pickler):

@@ -74,6 +74,8 @@ def cluster(size: int, apart: bool, reentrant: bool) -> Iterator[Actors]:
     with ExitStack() as stack:
         directory = stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
         os.environ["RAY_TMPDIR"] = directory
+        if reentrant:  # groups send no tensors, and the option has each actor import torch
+            os.environ["RAY_ENABLE_ZERO_COPY_TORCH_TENSORS"] = "0"
         # Its daemons die with this process, even if that is killed.
         nodes = ray.cluster_utils.Cluster(shutdown_at_exit=True, enable_token_auth=False)
         stack.callback(nodes.shutdown)
