@@ -207,7 +207,8 @@ def crowd(size: int) -> Iterator[Case]:
 
     for name, nbytes in ("4 KiB", 4 * KIB), ("1 MiB", MIB):
         value = functools.cache(partial(np.ones, nbytes, np.uint8))
-        peers = TORCH, ACTORS, GRAPH, GRPC
+        # A graph of 31 spinning actors times out, and can fill a host's memory.
+        peers = (TORCH, ACTORS, GRAPH, GRPC) if size < 32 else (TORCH, ACTORS, GRPC)
         yield case(f"fan-out of {name}", fan_out(value), peers=peers, value=value)
     passes = 250 // len(others)
     fan_in = on(others, handlers.drive, lambda _: (["w0"], passes))

@@ -118,6 +118,8 @@ def main(pattern: str = "") -> None:
     networks.isolate()
     # torch warns that the hosts have no names, and gRPC of each process that Ray starts.
     os.environ.update(OMP_NUM_THREADS="1", TORCH_CPP_LOG_LEVEL="ERROR", GRPC_VERBOSITY="ERROR")
+    # Ray forks to start its daemons, and gRPC's fork handlers can abort such a child.
+    os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"
     jobs: dict[Job, list[Row]] = defaultdict(list)
     tables: dict[str, list[str]] = defaultdict(list)
 
