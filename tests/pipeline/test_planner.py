@@ -6,9 +6,9 @@ from itertools import combinations, pairwise
 import pytest
 
 from stagewire.pipeline.balance import balance
-from stagewire.pipeline.costs import expect
+from stagewire.pipeline.costs import Cost, expect, merge
 from stagewire.pipeline.ordering import best_order
-from stagewire.pipeline.placement import Cost, arrange, merge, place
+from stagewire.pipeline.placement import arrange, place
 from stagewire.pipeline.planner import Planner
 from stagewire.pipeline.schedule import count_splits, forwards_first, in_a_v, in_rounds, named
 from stagewire.pipeline.simulator import Load, simulate

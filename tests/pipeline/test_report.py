@@ -7,8 +7,8 @@ from xml.etree import ElementTree
 import pytest
 
 from stagewire.pipeline import report as report_module
+from stagewire.pipeline.costs import Cost
 from stagewire.pipeline.group import Group
-from stagewire.pipeline.placement import Cost
 from stagewire.pipeline.report import make_report
 from stagewire.pipeline.schedule import in_a_v, named
 from stagewire.pipeline.simulator import Load

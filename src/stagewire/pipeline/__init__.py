@@ -8,13 +8,13 @@ except ModuleNotFoundError as error:
 
 from stagewire.checkpoints import CheckpointError
 from stagewire.pipeline import skip
-from stagewire.pipeline.balance import balance_by_size, balance_by_time
 from stagewire.pipeline.checkpoint import is_checkpointing, is_recomputing
 from stagewire.pipeline.errors import BalanceError, PipelineError, Refusal
 from stagewire.pipeline.microbatch import NoChunk
 from stagewire.pipeline.partition import WithDevice, partition_model
 from stagewire.pipeline.pipe import Pipe
 from stagewire.pipeline.pipeline import Pipeline
+from stagewire.pipeline.profiling import balance_by_size, balance_by_time
 from stagewire.pipeline.ready import Microbatch
 from stagewire.pipeline.report import Report
 from stagewire.pipeline.storage import load_checkpoint

@@ -6,16 +6,11 @@ Other buffers are caches, which each copy may fill as it likes.
 
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor, nn
 
-from stagewire.checkpoints.torch_values import is_plain
+from stagewire.pipeline.changes import alike, evidence, same, version
 from stagewire.pipeline.group import Group
-from stagewire.pipeline.snapshot import version
 from stagewire.pipeline.weight import Weight
-
-# Batch norm's kernel, for one, writes without counting a version, so small buffers are compared.
-_LARGEST_COMPARED = 1 << 18
 
 
 class Buffers:
@@ -74,27 +69,10 @@ class Buffer:
     def set(self, value: Tensor | None) -> None:
         tensor = self.now()[0]
         value = None if value is None else value.to(self._device)
-        if tensor is None or value is None or not _alike(tensor, value):
+        if tensor is None or value is None or not alike(tensor, value):
             copy = None if value is None else value.clone()
             for buffers, name in self._homes:
                 buffers[name] = copy
         # An expanded buffer cannot be written to, and is nearly always equal already.
         elif not same(tensor, value):
             tensor.detach().copy_(value)
-
-
-def evidence(tensor: Tensor) -> Tensor | int:
-    """What will show whether it has been written to: a copy, or its version."""
-    if is_plain(tensor) and tensor.nbytes <= _LARGEST_COMPARED:
-        return tensor.detach().clone()
-    return version(tensor)
-
-
-def _alike(one: Tensor, other: Tensor) -> bool:
-    return (one.shape, one.dtype, one.layout) == (other.shape, other.dtype, other.layout)
-
-
-def same(one: Tensor, other: Tensor) -> bool:
-    if not _alike(one, other) or one.layout is not torch.strided:
-        return False
-    return torch.equal(one, other) or torch.allclose(one, other, 0, 0, equal_nan=True)

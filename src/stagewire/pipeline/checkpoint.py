@@ -19,11 +19,12 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.parameter import is_lazy
 
+from stagewire.pipeline.changes import version
 from stagewire.pipeline.errors import PipelineError
 from stagewire.pipeline.modes import Modes
 from stagewire.pipeline.nested import take_apart_locally
 from stagewire.pipeline.randomness import RandomState
-from stagewire.pipeline.snapshot import Arguments, LayerState, version
+from stagewire.pipeline.snapshot import Arguments, LayerState
 from stagewire.pipeline.withheld import is_withheld
 
 

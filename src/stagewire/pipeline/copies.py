@@ -7,10 +7,10 @@ from contextlib import contextmanager
 from torch import Tensor, nn
 
 from stagewire.checkpoints.torch_values import bytes_of
-from stagewire.pipeline.buffers import Buffer, evidence, same
+from stagewire.pipeline.buffers import Buffer
+from stagewire.pipeline.changes import evidence, is_unchanged
 from stagewire.pipeline.errors import PipelineError
 from stagewire.pipeline.group import Group
-from stagewire.pipeline.snapshot import version
 from stagewire.pipeline.weight import Weight
 
 
@@ -70,7 +70,7 @@ class Copies:
         written = {
             weight.name: zlib.crc32(bytes_of(weight.tensor.detach().to_dense().cpu().contiguous()))
             for weight, mark in zip(self._parameters, marks, strict=True)
-            if not _is_as_marked(weight.tensor, mark)
+            if not is_unchanged(weight.tensor, mark)
         }
         group.broadcast(written, group.rank, [*map(group.rank_of, self._peers)])
         for stage in self._peers:
@@ -82,7 +82,3 @@ class Copies:
                         f"max_norm does, but stages {weight.stages} each have a copy of it: make "
                         "that change on every rank after optimizer.step(), or untie it"
                     )
-
-
-def _is_as_marked(tensor: Tensor, mark: Tensor | int) -> bool:
-    return same(tensor, mark) if isinstance(mark, Tensor) else version(tensor) == mark

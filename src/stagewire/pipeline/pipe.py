@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from stagewire.pipeline.batchnorm import deferring, find_batch_norms
+from stagewire.pipeline.changes import version
 from stagewire.pipeline.checkpoint import check_mode, count_checkpointed
 from stagewire.pipeline.errors import PipelineError
 from stagewire.pipeline.microbatch import NoChunk, gather, scatter
@@ -16,7 +17,6 @@ from stagewire.pipeline.partition import find_partitions, storage_device
 from stagewire.pipeline.result import refer_to
 from stagewire.pipeline.sequence import children_of
 from stagewire.pipeline.skip import verify_skippables
-from stagewire.pipeline.snapshot import version
 from stagewire.pipeline.wavefront import Plan, Wavefront
 from stagewire.pipeline.workers import Workers
 from stagewire.rpc import RRef

@@ -27,8 +27,6 @@ from stagewire.pipeline.ordering import MOST_EFFORT, best_order
 from stagewire.pipeline.schedule import Placement, in_a_v, in_rounds, named
 from stagewire.pipeline.simulator import simulate
 
-__all__ = ["Cost", "arrange", "best_cuts", "merge", "place", "predict"]
-
 # Simulation knows too little of traffic and of the code between layers to be trusted for less.
 _WORTH_A_V = 0.018
 _WORTH_AN_UNEVEN_CUT = 0.01

@@ -1,23 +1,60 @@
-"""Measures what each layer of an `nn.Sequential` costs, leaving no trace on the model.
+"""Balances a `Pipe` by measuring what each layer costs, leaving no trace on the model.
 
 Layers are copied to the device one at a time, since the whole model may not fit there.
 """
 
 import copy
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 
+from stagewire.pipeline.aliasing import storage_sizes
+from stagewire.pipeline.balance import balance
 from stagewire.pipeline.boundary import backpropagate
 from stagewire.pipeline.nested import take_apart_locally
-from stagewire.pipeline.partition import call_layers, unwrap
+from stagewire.pipeline.partition import Device, call_layers, unwrap
 from stagewire.pipeline.sequence import children_of
 from stagewire.pipeline.skip.store import thread
+
+
+def balance_by_time(
+    partitions: int,
+    module: nn.Sequential,
+    sample: Any,
+    *,
+    timeout: float = 1.0,
+    device: Device | None = None,
+) -> list[int]:
+    """Layer counts for `partition_model` that even out the time of forward and backward.
+
+    Measures for about `timeout` seconds on `device`, by default the current GPU or else the CPU.
+    """
+    _check_partitions(partitions, module)
+    return _counts(_measure_times(module, sample, timeout, _choose(device)), partitions)
+
+
+def balance_by_size(
+    partitions: int,
+    module: nn.Sequential,
+    input: Any,
+    *,
+    chunks: int = 1,
+    param_scale: float = 2.0,
+    device: Device | None = None,
+) -> list[int]:
+    """Layer counts for `partition_model` that even out memory.
+
+    That is the activations of one of `chunks` micro-batches of `input`, plus `param_scale` times
+    the parameters: 2 covers their gradients, and 4 Adam's state as well.
+    """
+    _check_partitions(partitions, module)
+    return _counts(_measure_sizes(module, input, chunks, param_scale, _choose(device)), partitions)
 
 
 class _Trial:
@@ -44,7 +81,7 @@ class _Trial:
         return take_apart_locally((self.state[0], *stashed))[1]
 
 
-def measure_times(
+def _measure_times(
     module: nn.Module, sample: Any, seconds: float, device: torch.device
 ) -> list[int]:
     """Nanoseconds for each layer's forward and backward pass."""
@@ -68,7 +105,7 @@ def measure_times(
     return _measure_layers(module, sample, device, measure)
 
 
-def measure_sizes(
+def _measure_sizes(
     module: nn.Module, sample: Any, chunks: int, param_scale: float, device: torch.device
 ) -> list[int]:
     """Bytes for each layer's weights, times `param_scale`, and one micro-batch's activations."""
@@ -120,7 +157,18 @@ def _measure_layers(
     return costs
 
 
-def storage_sizes(tensors: list[Tensor]) -> dict[int, int]:
-    """Bytes by address, so that memory which several tensors share counts once."""
-    storages = (tensor.untyped_storage() for tensor in tensors if tensor.layout is torch.strided)
-    return {storage.data_ptr(): storage.nbytes() for storage in storages}
+def _check_partitions(partitions: int, module: nn.Module) -> None:
+    layers = len(children_of(module))
+    if not 1 <= partitions <= layers:
+        raise ValueError(
+            f"partitions must be from 1 to the model's {layers} layers, not {partitions}"
+        )
+
+
+def _choose(device: Device | None) -> torch.device:
+    default = "cuda" if torch.cuda.is_available() else "cpu"
+    return torch.device(default if device is None else device)
+
+
+def _counts(costs: Sequence[int], stages: int) -> list[int]:
+    return [end - start for start, end in pairwise([0, *balance(costs, stages), len(costs)])]

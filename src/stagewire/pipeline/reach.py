@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from stagewire.pipeline.changes import version
 from stagewire.pipeline.nested import ATOMS, flatten
-from stagewire.pipeline.snapshot import version
 
 Path = tuple[Any, ...]
 """Indices and keys. `...` steps from an object to its `__dict__`, and `_Slots` to its slots."""

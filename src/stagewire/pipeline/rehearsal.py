@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 
-from stagewire.pipeline.buffers import evidence, same
+from stagewire.pipeline.changes import evidence, same
 from stagewire.pipeline.errors import PipelineError
 from stagewire.pipeline.hollow import Hollow
 from stagewire.pipeline.loss import Traits

@@ -12,7 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from stagewire.pipeline.boundary import alias, sharing_memory
+from stagewire.pipeline.aliasing import alias, sharing_memory
+from stagewire.pipeline.changes import version
 from stagewire.pipeline.errors import PipelineError
 from stagewire.pipeline.nested import take_apart_locally
 
@@ -90,14 +91,6 @@ class LayerState:
             attributes = vars(module)
             undo.callback(attributes.__setitem__, "_buffers", module._buffers)
             attributes["_buffers"] = {name: scratch.get(id(b), b) for name, b in buffers.items()}
-
-
-def version(tensor: Tensor) -> int:
-    """A number that rises when the tensor is written to. Inference tensors keep none."""
-    try:
-        return tensor._version
-    except RuntimeError:
-        return 0
 
 
 def _copy(tensor: Tensor) -> Tensor:

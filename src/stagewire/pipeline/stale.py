@@ -11,9 +11,9 @@ from typing import Any
 
 from torch import Tensor
 
+from stagewire.pipeline.changes import version
 from stagewire.pipeline.microbatch import Call
 from stagewire.pipeline.nested import take_apart
-from stagewire.pipeline.snapshot import version
 
 Name = int | str
 

@@ -11,7 +11,6 @@ from dataclasses import dataclass
 
 from torch import Tensor, nn
 
-from stagewire.pipeline.balance import estimate_cost
 from stagewire.pipeline.costs import Cost
 from stagewire.pipeline.sequence import is_plain_sequence
 
@@ -120,3 +119,14 @@ def _has_weights(module: nn.Module) -> bool:
         or part._buffers.keys() - part._non_persistent_buffers_set
         for part in module.modules()
     )
+
+
+def estimate_cost(layer: nn.Module) -> int:
+    """Work per sample, taken to be the number of weights that the sample meets."""
+    cost = 0
+    for module in layer.modules():
+        if isinstance(module, nn.Embedding | nn.EmbeddingBag):
+            cost += module.embedding_dim  # A look-up reads one row, however long the table is.
+        else:
+            cost += sum(parameter.numel() for parameter in module.parameters(recurse=False))
+    return cost

@@ -11,12 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from stagewire.pipeline.balance import estimate_cost
 from stagewire.pipeline.costs import Cost, merge
 from stagewire.pipeline.devices import moved
 from stagewire.pipeline.group import Group
 from stagewire.pipeline.hollow import Hollow
-from stagewire.pipeline.layout.layers import Anatomy, Use
+from stagewire.pipeline.layout.layers import Anatomy, Use, estimate_cost
 from stagewire.pipeline.layout.order import fill_in, read_order
 from stagewire.pipeline.layout.survey import survey
 from stagewire.pipeline.microbatch import Batch

@@ -17,8 +17,7 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from stagewire.pipeline.balance import estimate_cost
-from stagewire.pipeline.boundary import alias
+from stagewire.pipeline.aliasing import alias, storage_sizes
 from stagewire.pipeline.costs import Cost
 from stagewire.pipeline.interception import (
     Function,
@@ -27,11 +26,10 @@ from stagewire.pipeline.interception import (
     intercepting_layers,
     set_modes,
 )
-from stagewire.pipeline.layout.layers import Use
+from stagewire.pipeline.layout.layers import Use, estimate_cost
 from stagewire.pipeline.metadata import FORM, HISTORY, PLACE, without_templates
 from stagewire.pipeline.microbatch import Batch
 from stagewire.pipeline.nested import flatten
-from stagewire.pipeline.profiling import storage_sizes
 from stagewire.pipeline.randomness import own_python_numbers, own_random_numbers, restart_at
 from stagewire.pipeline.reach import Reach
 from stagewire.pipeline.snapshot import LayerState

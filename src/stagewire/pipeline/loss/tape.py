@@ -16,6 +16,7 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
+from stagewire.pipeline.changes import version
 from stagewire.pipeline.loss.reads import CONVERSIONS, NOTABLE, Reads
 from stagewire.pipeline.loss.recipes import Recipes
 from stagewire.pipeline.loss.reductions import LOSSES, count_labels, l1_weight, name_of, names
@@ -24,7 +25,6 @@ from stagewire.pipeline.loss.steps import Step, leaves, substitute
 from stagewire.pipeline.metadata import FORM, HISTORY
 from stagewire.pipeline.microbatch import Call
 from stagewire.pipeline.replay.operations import may_be_random, written_by
-from stagewire.pipeline.snapshot import version
 from stagewire.pipeline.withheld import Withheld
 
 _LOSSES = {loss.__name__ for loss in LOSSES} | names("""

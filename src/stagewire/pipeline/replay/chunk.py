@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
-from stagewire.pipeline.boundary import writable
+from stagewire.pipeline.aliasing import writable
 from stagewire.pipeline.checkpoint import is_recomputing
 from stagewire.pipeline.chunk import Passed, Task
 from stagewire.pipeline.errors import PipelineError

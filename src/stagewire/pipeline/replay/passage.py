@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, NoReturn
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from stagewire.pipeline.changes import version
 from stagewire.pipeline.checkpoint import is_recomputing
 from stagewire.pipeline.errors import PipelineError
 from stagewire.pipeline.interception import (
@@ -33,7 +34,6 @@ from stagewire.pipeline.replay.operations import (
 )
 from stagewire.pipeline.replay.values import Encoded, Values
 from stagewire.pipeline.skip.store import thread
-from stagewire.pipeline.snapshot import version
 from stagewire.pipeline.weight import Weight
 from stagewire.pipeline.withheld import Withheld
 

@@ -11,11 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from stagewire.pipeline.boundary import ALIAS_WRITTEN, sharing_groups
+from stagewire.pipeline.aliasing import sharing_groups
+from stagewire.pipeline.boundary import ALIAS_WRITTEN
+from stagewire.pipeline.changes import version
 from stagewire.pipeline.errors import PipelineError
 from stagewire.pipeline.reach import Locator, follow
 from stagewire.pipeline.skip.namespace import Namespace
-from stagewire.pipeline.snapshot import version
 from stagewire.pipeline.withheld import Withheld, withhold
 
 _CPU = torch.device("cpu")
