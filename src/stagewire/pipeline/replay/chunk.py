@@ -1,7 +1,7 @@
 """A chunk of any model: turns a message into a passage through `forward`, and back."""
 
 import pickle
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, NoReturn
 
@@ -21,12 +21,13 @@ from stagewire.pipeline.interception import (
     intercepting_layers,
 )
 from stagewire.pipeline.layout import Layout
-from stagewire.pipeline.layout.layers import is_compiled
 from stagewire.pipeline.randomness import current_seed, derive, restart_at
 from stagewire.pipeline.reach import Reach
 from stagewire.pipeline.replay.carried import Carried
 from stagewire.pipeline.replay.depot import Depot, Ticket
-from stagewire.pipeline.replay.passage import Cut, Entry, Layer, Passage
+from stagewire.pipeline.replay.journal import Entry
+from stagewire.pipeline.replay.layers import describe_layers
+from stagewire.pipeline.replay.passage import Cut, Passage
 from stagewire.pipeline.replay.values import Landmarks, Manifest, Values
 from stagewire.pipeline.skip.store import thread
 
@@ -39,7 +40,7 @@ class Relay:
         self.device = device
         self.last_chunk = len(layout.placement) - 1
         self.depot = Depot(group, layout.placement, device)
-        self.layers = _describe_layers(layout, group.stage)
+        self.layers = describe_layers(layout, group.stage)
         inside = {module for layer in self.layers.values() for module in layer.modules}
         glue = {name: module for name, module in self.model.named_modules() if module not in inside}
         self.glue = list(glue.values())
@@ -208,30 +209,3 @@ class _Visit:
                 )
             self._fetched[number] = tensor
         return self._fetched[number].clone()
-
-
-def _describe_layers(layout: Layout, stage: int) -> dict[nn.Module, Layer]:
-    chunks_of = {id(w.tensor): w.chunks for w in (*layout.parameters, *layout.buffers)}
-    last_block = max((i for i, use in enumerate(layout.uses) if use.is_block), default=-1)
-    places: dict[nn.Module, list[int]] = {}
-    for place, use in enumerate(layout.uses):
-        if use.layer is not None:
-            places.setdefault(use.layer, []).append(place)
-
-    def having(tensors: Iterable[Tensor]) -> frozenset[int]:
-        everywhere = frozenset(range(len(layout.placement)))
-        return everywhere.intersection(*(chunks_of[id(tensor)] for tensor in tensors))
-
-    layers = {}
-    for module, found in places.items():
-        chunks = having([*module.parameters(), *module.buffers()])
-        homes = [layout.chunk_of(place) for place in found]
-        layers[module] = Layer(
-            name=layout.uses[found[0]].name,
-            modules=list(module.modules()),
-            homes=homes,
-            chunks=chunks,
-            is_held=any(layout.placement[chunk] == stage for chunk in homes),
-            is_watched=found[0] > last_block and not any(map(is_compiled, module.modules())),
-        )
-    return layers

@@ -1,11 +1,10 @@
 """One run of a model's `forward` on one chunk: reading the journal, then adding to it."""
 
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
@@ -25,6 +24,8 @@ from stagewire.pipeline.metadata import FORM, without_templates
 from stagewire.pipeline.nested import flatten
 from stagewire.pipeline.randomness import derive, seed_python
 from stagewire.pipeline.reach import Locator, Path, Reach, Scene, apply, follow
+from stagewire.pipeline.replay.journal import Divergence, Entry, Unread
+from stagewire.pipeline.replay.layers import Layer
 from stagewire.pipeline.replay.operations import (
     DIFFERENTIATING,
     check_differentiation,
@@ -32,7 +33,7 @@ from stagewire.pipeline.replay.operations import (
     name_of,
     written_by,
 )
-from stagewire.pipeline.replay.values import Encoded, Values
+from stagewire.pipeline.replay.values import Values
 from stagewire.pipeline.skip.store import thread
 from stagewire.pipeline.weight import Weight
 from stagewire.pipeline.withheld import Withheld
@@ -40,35 +41,8 @@ from stagewire.pipeline.withheld import Withheld
 _QUESTIONS = ("requires_grad", "grad_fn", "is_leaf")
 
 
-@dataclass(frozen=True)
-class Layer:
-    name: str
-    modules: Sequence[nn.Module]
-    """The layer itself, and all that are inside it."""
-    homes: Sequence[int]
-    """The chunk that makes its first call, its second, and so on."""
-    chunks: frozenset[int]
-    """The chunks that could run it, because they have all its weights."""
-    is_held: bool
-    """Whether one of those is on this stage."""
-    is_watched: bool
-    """Whether the loss looks inside it."""
-
-
-class Entry(NamedTuple):
-    what: str | tuple[int, int]
-    """Such as `add` or `layer blocks.3`. For a forward hook, which module's, and which of them."""
-    outcome: Encoded | None
-    """None where a layer begins. What it returned comes after the entries of its hooks."""
-    adopted: Sequence[tuple[Path, int]] = ()
-
-
 class Cut(BaseException):
     """Leaves the model's `forward`. It is not an `Exception`, so that the model cannot catch it."""
-
-
-class _Divergence(PipelineError):
-    pass
 
 
 class Passage(TorchFunctionMode):
@@ -93,7 +67,7 @@ class Passage(TorchFunctionMode):
         self.outer_modes = active_modes()
         self.losses_modes: list[TorchFunctionMode] = []
         self._chunk = chunk
-        self._unread = deque(journal)
+        self._unread = Unread(journal)
         self._values = values
         self._weights = weights
         self._cut = cut
@@ -102,9 +76,8 @@ class Passage(TorchFunctionMode):
         self._in_glue = True
         self._in_layer = False
         self._began_inside_function = inside_function()
-        self._region: object = (
-            None  # That of torch's checkpoints in which this chunk last computed.
-        )
+        # That of torch's checkpoints in which this chunk last computed.
+        self._region: object = None
         self._seed = seed
         seed_python(seed)
 
@@ -128,7 +101,7 @@ class Passage(TorchFunctionMode):
             if not (may_be_random(name) or any(map(self._has_one_source, operands))):
                 return run(*args, **kwargs)
             if self._unread:
-                return self._reenact(self._read(name), operands)
+                return self._reenact(self._unread.take(name, self._chunk), operands)
             return self._operate(name, run, args, kwargs, operands)
         finally:
             self._in_glue = True
@@ -167,7 +140,7 @@ class Passage(TorchFunctionMode):
 
     def finish(self) -> None:
         if self._unread:
-            self._read("the end of forward")
+            self._unread.take("the end of forward", self._chunk)
 
     def _is_weight(self, value: Any) -> bool:
         return id(value) in self._weights
@@ -182,17 +155,6 @@ class Passage(TorchFunctionMode):
 
     # Reading.
 
-    def _read(self, what: str) -> Entry:
-        if not self._unread or self._unread[0].what != what:
-            earlier = self._unread[0].what if self._unread else "nothing"
-            raise _Divergence(
-                f"the model's forward came to {what} on chunk {self._chunk}, where on an earlier "
-                f"chunk it came to {earlier}. The code between layers runs on every stage, and "
-                "must depend only on the batch and on what the layers return: not on the rank, the "
-                "time, or state that it changes from call to call."
-            )
-        return self._unread.popleft()
-
     def _reenact(self, entry: Entry, start: Any) -> Any:
         for path, number in entry.adopted:
             self._values.adopt(follow(start, path), number)
@@ -201,13 +163,13 @@ class Passage(TorchFunctionMode):
 
     def _stand_in(self, layer: Layer, scene: Scene) -> Any:
         what = f"layer {layer.name}"
-        self._read(what)
+        self._unread.take(what, self._chunk)
         while (entry := self._unread.popleft()).what != what:
             if isinstance(entry.what, tuple):
                 module = layer.modules[entry.what[0]]
                 for hooks, key in hooks_of(module)[entry.what[1] :][:1]:
                     # A hook that a rank has for itself, or runs now and then, is only for show.
-                    with suppress(_Divergence):
+                    with suppress(Divergence):
                         self._as_glue(hooks[key], module, *self._reenact(entry, scene))
         result, changes = self._reenact(entry, scene)
         apply(changes, scene, self.undo, is_held=layer.is_held)
