@@ -22,20 +22,17 @@ from stagewire.elastic.rendezvous.events import (
     Notice,
     Regroup,
     RendezvousError,
-    Waiting,
 )
 from stagewire.elastic.rendezvous.leadership import Leadership
 from stagewire.elastic.rendezvous.lease import Lease
 from stagewire.elastic.rendezvous.records import BOARD, Board, Entry, Phase, Terms
 from stagewire.elastic.rendezvous.settings import Settings
 from stagewire.elastic.rendezvous.store import Reply, Request
+from stagewire.elastic.rendezvous.timeouts import Timeouts
 from stagewire.elastic.rendezvous.view import View
 from stagewire.errors import AuthenticationError, SettingError, StagewireError
 from stagewire.secret import REMEDY
 
-#: Seconds of waiting that pass without a word.
-_QUIET = 2.0
-_PAUSES = 0.02, 0.5
 _RESTARTED = "the rendezvous was restarted"
 
 
@@ -53,6 +50,7 @@ class Node:
         self._lease = Lease(name, interval, settings.lease)
         self.view = View(self._entry.patience)
         self._leadership = Leadership(name, terms, settings, self.view)
+        self._timeouts = Timeouts(settings, now)
         self._events: list[Event] = []
         #: When `advance` must be called again at the latest.
         self.due = now
@@ -66,15 +64,9 @@ class Node:
         self._lapsed_at = math.inf
         #: The store is closing, and this node has had no part in the run that it served.
         self._outsider = False
-        self._waiting_since = self._hopeless_since = now
-        self._remark = ""
         #: The board when this node came, which may be left from an earlier run.
         self._first_board: Board | None = None
-        self._answered_at: float | None = None
-        self._trouble: StagewireError | None = None
         self._stranger = ""
-        self._pause = 0.0
-        self._paused_until = -math.inf
         #: A watch of all keys is dead if by then it has not shown this node's own write.
         self._echo_by: float | None = None
         self.join(member, now)
@@ -82,8 +74,7 @@ class Node:
     def join(self, member: Member, now: float) -> None:
         self._seated = self._stopping = False
         self._lapsed_at = math.inf
-        self._waiting_since = self._hopeless_since = now
-        self._remark = ""
+        self._timeouts.begin_waiting(now)
         self._declare(member=member, ticket=self._entry.ticket + 1)
 
     def report_failure(self, failure: Failure) -> None:
@@ -103,7 +94,7 @@ class Node:
 
     def close(self) -> None:
         self._over = self._closing = True
-        self._trouble = None
+        self._timeouts.trouble = None
 
     @property
     def closed(self) -> bool:
@@ -111,7 +102,7 @@ class Node:
         if not self._closing:
             return False
         held = self._lease.request or self._lease.revision != "" or self._leadership.in_office
-        return self._trouble is not None or not held
+        return self._timeouts.trouble is not None or not held
 
     @property
     def deadline(self) -> float:
@@ -126,7 +117,7 @@ class Node:
         if not self._outsider or self._over or self._entry.leaving:
             return None
         node = Node(self.name, self._settings, self._entry.member, now)
-        node._hopeless_since = self._hopeless_since
+        node._timeouts.hopeless_since = self._timeouts.hopeless_since
         return node
 
     def receive(self, reply: Reply, now: float) -> None:
@@ -135,7 +126,7 @@ class Node:
             case store.Snapshot(self.view.watch, items):
                 self.view.load(items, now)
                 self._echo_by = None
-                if self._answered_at is None and not self._first_board:
+                if self._timeouts.answered_at is None and not self._first_board:
                     self._first_board = self.view.board
             case store.Change(self.view.watch, key, item):
                 self.view.update(key, item, now)
@@ -168,8 +159,8 @@ class Node:
         dues = [self._keep_time(now) if not self._over else math.inf]
         if self._seated and now < self._lease.until:
             dues.append(self._lease.until)
-        requests = [] if now < self._paused_until else self._requests(now, dues)
-        self.due = min(due for due in [*dues, self._paused_until, math.inf] if due > now)
+        requests = [] if now < self._timeouts.paused_until else self._requests(now, dues)
+        self.due = min(due for due in [*dues, self._timeouts.paused_until, math.inf] if due > now)
         events, self._events = self._events, []
         return [request for request in requests if request], events
 
@@ -184,7 +175,7 @@ class Node:
             view.distrust()
         requests: list[Request | None] = [view.follow(leadership.scope)]
         # Whoever is already there must be in the first snapshot, or a stranger would go unseen.
-        if view.current or self._answered_at is not None:
+        if view.current or self._timeouts.answered_at is not None:
             requests.append(lease.renew(now, lambda: self._next_entry(now)))
         requests.append(leadership.act(now, now < lease.until))
         if not view.watch:
@@ -202,7 +193,7 @@ class Node:
         if reply.request is self._lease.request:
             self._lease.answered(reply)
             if isinstance(reply, store.Done) and isinstance(reply.request, store.Put):
-                self._answered_at, self._trouble, self._pause = now, None, 0.0
+                self._timeouts.answered(now)
                 shown = self.view.items.get(self.name)
                 view_lags = self.view.whole and not (shown and shown.revision == reply.revision)
                 if self._echo_by is None and view_lags:
@@ -214,10 +205,7 @@ class Node:
         else:
             return
         if isinstance(reply, store.Failed):
-            self._trouble = reply.error
-            if now >= self._paused_until:
-                self._pause = min(max(2 * self._pause, _PAUSES[0]), _PAUSES[1])
-                self._paused_until = now + min(self._pause, self._interval / 2)
+            self._timeouts.failed(reply.error, now)
             if reply.final and not self._seated:
                 self._lose(reply.error)
 
@@ -297,40 +285,21 @@ class Node:
 
     def _keep_time(self, now: float) -> float:
         """Gives up when that is due, and returns when to think of it next."""
-        settings, board = self._settings, self.view.board
-        if (slept := now - self.due) > self._interval:  # That time is not held against the store.
-            self._hopeless_since = min(self._hopeless_since + slept, now)
-            if self._answered_at is not None:
-                self._answered_at = min(self._answered_at + slept, now)
-        why = f": {self._trouble}" if self._trouble else ""
-        due = math.inf
-        if self._answered_at is not None:
-            # Never before the lease has run out, which is what makes the workers stop in time.
-            due = max(self._answered_at + settings.read_timeout, self._lease.until)
-            if now >= due:
-                silence = f"has not answered for {now - self._answered_at:.1f} s"
-                self._lose(RendezvousError(f"{settings.place} {silence}{why}"))
+        timeouts, lease_end = self._timeouts, self._lease.until
+        if (slept := now - self.due) > self._interval:
+            timeouts.overslept(slept, now)
+        lost, due = timeouts.check_store(now, lease_end)
+        if lost:
+            self._lose(lost.error)
         if self._seated:
             return due
-        advice = ""
-        if now >= self._lease.until:
-            remark = f"{settings.place} does not answer{why}"
-        elif board and not board.ended:
-            remark = board.remark
-            advice = f"; do the others use {settings.place}, and the id {settings.run_id!r}?"
-            if board.phase is not Phase.GATHERING:
-                self._hopeless_since = now
-        else:
-            remark = f"nodes of an earlier job with the id {settings.run_id!r} are still there"
-        if now >= self._hopeless_since + settings.join_timeout:
-            waited = f"no group after {settings.join_timeout:g} s"
-            self._lose(RendezvousError(f"{waited}: {remark}{advice}"))
-        if now < self._waiting_since + _QUIET:
-            due = min(due, self._waiting_since + _QUIET)
-        elif remark and remark != self._remark:
-            self._remark = remark
-            self._emit(Waiting(remark))
-        return min(due, self._hopeless_since + settings.join_timeout)
+        events, wait_due = timeouts.check_wait(now, lease_end, self.view.board)
+        for event in events:
+            if isinstance(event, Lost):
+                self._lose(event.error)
+            else:
+                self._emit(event)
+        return min(due, wait_due)
 
     def _declare(self, **changes: Any) -> None:
         self._entry = replace(self._entry, **changes)
