@@ -163,7 +163,7 @@ class _Step(_Forward):
         self._in_flight[number, microbatch] = Passed(None, *passed[1:])
         if number == stage.last and microbatch == 0:
             assert self._loss is not None
-            for peer in map(stage.group.rank_of, range(stage.group.stages)):
+            for peer in stage.group.replica_ranks:
                 if peer != stage.group.rank:
                     stage.group.streams.send(peer, self._loss.joined, Tag.ORDER)
 

@@ -105,11 +105,8 @@ class Gradients:
         }
         values = torch.stack(list(norms.values())).tolist() if norms else []
         double = any(norm.dtype is torch.float64 for norm in norms.values())
-        group = self._group
-        shares = group.gather(
-            (dict(zip(norms, values, strict=True)), double),
-            among=[group.rank_of(stage) for stage in range(group.stages)],
-        )
+        own = dict(zip(norms, values, strict=True)), double
+        shares = self._group.gather(own, among=self._group.replica_ranks)
         # Each weight's own norm travels, so that the order of the sum is the model's.
         every = {index: value for share, _ in shares for index, value in share.items()}
         ordered = torch.tensor([every[i] for i in sorted(every)], dtype=torch.float64, device="cpu")

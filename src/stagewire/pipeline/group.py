@@ -30,6 +30,8 @@ class Group:
         self.replicas = replicas
         self.stages = self.size // replicas
         self.replica, self.stage = divmod(self.rank, self.stages)
+        self.replica_ranks = range(self.rank_of(0), self.rank_of(self.stages))
+        """Those of this rank's own replica."""
         self._closed_because: str | None = None
         self._agreed: Exception | None = None
 

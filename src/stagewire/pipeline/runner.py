@@ -46,7 +46,6 @@ class Runner:
     ) -> None:
         self._stage, self._group, self._loss = stage, group, loss
         self._microbatches, self._per_replica = microbatches, per_replica
-        self._stages = [*map(group.rank_of, range(group.stages))]
         self._device = stage.executor.device
         self._stale = Stale()
         self._model_takes_target = (
@@ -87,7 +86,7 @@ class Runner:
         if self._device.type == "cuda":
             group.confirm()
         if watch.objects:
-            among = self._stages if self._per_replica else None
+            among = group.replica_ranks if self._per_replica else None
             for name in set().union(*group.gather(watch.changed(), among)):
                 self._stale.add(watch.objects[name])
 
@@ -109,7 +108,8 @@ class Runner:
 
     def share(self, result: Any) -> Any:
         """The last stage's `result`, on every stage."""
-        return self._group.broadcast(result, self._stage.executor.last_rank, self._stages)
+        group = self._group
+        return group.broadcast(result, self._stage.executor.last_rank, group.replica_ranks)
 
     def _batch(self, given: Microbatch) -> AnyBatch:
         group, per_replica = self._group, self._per_replica

@@ -14,6 +14,8 @@ def names(text: str) -> frozenset[str]:
 
 
 CLASS_LOSSES = frozenset({F.cross_entropy, F.nll_loss})
+# Given a weight, these may divide by its sum.
+WEIGHTED_MEANS = frozenset({F.huber_loss, F.l1_loss, F.mse_loss})
 LOSSES = CLASS_LOSSES | {
     getattr(F, name)
     for name in names("""
@@ -36,7 +38,11 @@ def count_labels(ignored: int, weight: Tensor | None, labels: Tensor) -> float:
     return weight[labels[kept].long()].sum(dtype=torch.float64).item()
 
 
-def l1_weight() -> Any:
+def _l1_weight() -> Any:
     """`l1_loss` leaves its weight out of what it hands to a mode, so read it from the caller."""
     frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
     return next(f.f_locals.get("weight") for f in frames if f.f_code is F.l1_loss.__code__)
+
+
+def weight_of(loss: Any, kwargs: dict[str, Any]) -> Any:
+    return _l1_weight() if loss is F.l1_loss else kwargs.get("weight")

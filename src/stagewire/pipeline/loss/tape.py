@@ -19,7 +19,14 @@ from torch.overrides import TorchFunctionMode
 from stagewire.pipeline.changes import version
 from stagewire.pipeline.loss.reads import CONVERSIONS, NOTABLE, Reads
 from stagewire.pipeline.loss.recipes import Recipes
-from stagewire.pipeline.loss.reductions import LOSSES, count_labels, l1_weight, name_of, names
+from stagewire.pipeline.loss.reductions import (
+    LOSSES,
+    WEIGHTED_MEANS,
+    count_labels,
+    name_of,
+    names,
+    weight_of,
+)
 from stagewire.pipeline.loss.scalars import Kind, Scalar
 from stagewire.pipeline.loss.steps import Step, leaves, substitute
 from stagewire.pipeline.metadata import FORM, HISTORY
@@ -248,8 +255,8 @@ def _is_zero(scalar: Scalar) -> bool:
 
 
 def _has_unknown_divisor(func: Any, kwargs: dict[str, Any]) -> bool:
-    weight = l1_weight() if func is F.l1_loss else kwargs.get("weight")
-    if weight is not None and func in (F.mse_loss, F.l1_loss, F.huber_loss):
+    weight = weight_of(func, kwargs)
+    if weight is not None and func in WEIGHTED_MEANS:
         return True
     return kwargs.get("size_average") is not None or kwargs.get("reduce") is not None
 

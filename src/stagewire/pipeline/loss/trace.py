@@ -18,17 +18,17 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from stagewire.pipeline.loss.protocol import LossFunction
 from stagewire.pipeline.loss.reductions import (
     CLASS_LOSSES,
     LOSSES,
+    WEIGHTED_MEANS,
     count_labels,
-    l1_weight,
     name_of,
     names,
+    weight_of,
 )
 from stagewire.pipeline.nested import flatten, take_apart
 
@@ -168,12 +168,12 @@ class Trace(TorchFunctionMode):
     ) -> tuple[Tensor, frozenset[int]]:
         # torch's losses hand a mode their operands by position and their options by name.
         reduction = kwargs["reduction"]
-        weight = l1_weight() if func is F.l1_loss else kwargs.get("weight")
+        weight = weight_of(func, kwargs)
         if kwargs.get("size_average") is not None or kwargs.get("reduce") is not None:
             raise NotSeparable("it uses the deprecated size_average or reduce")
         if func in CLASS_LOSSES and self._origins_in([weight]):
             raise NotSeparable("its class weights come from the batch")
-        if weight is not None and func in (F.mse_loss, F.l1_loss, F.huber_loss):
+        if weight is not None and func in WEIGHTED_MEANS:
             raise NotSeparable(f"it gives {func.__name__} a weight, which may change the divisor")
         if reduction == "none":
             return func(*args, **kwargs), frozenset()

@@ -66,8 +66,7 @@ class Carried:
         if self._places and group.stages > 1:
             values = {name: getattr(*self._places[name], None) for name in changes}
             values = {name: value for name, value in values.items() if is_result(value)}
-            among = [*map(group.rank_of, range(group.stages))]
-            for name, value in group.broadcast(values, self._source, among).items():
+            for name, value in group.broadcast(values, self._source, group.replica_ranks).items():
                 if group.rank != self._source:
                     setattr(*self._places[name], value)
 
