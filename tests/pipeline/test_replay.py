@@ -70,6 +70,20 @@ def chain(self, x):
     return x
 
 
+def rename_the_key(_, y, notes):
+    ((key, value),) = notes.items()
+    notes[key + 1] = notes.pop(key)
+    return y * value + key
+
+
+@case(rename_the_key)
+def a_key_that_each_layer_renames(self, x):
+    notes = {0: 0.5}
+    for block in self.blocks:
+        x = block(x, notes)
+    return x
+
+
 @case()
 def residuals_and_a_loose_parameter(self, x):
     gain = self.gain.exp()

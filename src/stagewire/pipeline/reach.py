@@ -210,7 +210,8 @@ def _find(scene: Scene, path: Path) -> Any:
 
 
 def _compare_dicts(before: dict[Any, Any], now: dict[Any, Any]) -> tuple[Any, list[Any]] | None:
-    if len(before) == len(now) and all(map(is_, before.values(), now.values())):
+    has_same_keys = len(before) == len(now) and all(map(is_, before, now))
+    if has_same_keys and all(map(is_, before.values(), now.values())):
         return None
     added = {key: value for key, value in now.items() if before.get(key, _MISSING) is not value}
     return added, [key for key in before if key not in now]
