@@ -15,15 +15,13 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from types import FunctionType
-from typing import Any, TypeVar
+from typing import Any
 
 import cloudpickle
 
 from stagewire.elastic.job import LaunchError
 from stagewire.elastic.rendezvous import Failure
 from stagewire.errors import SettingError, StagewireError
-
-_Result = TypeVar("_Result")
 
 # What it imports at the top is imported once, ahead of all workers.
 _SCRIPT = """\

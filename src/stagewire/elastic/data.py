@@ -5,7 +5,7 @@ This module needs torch, which the agent never loads.
 
 import multiprocessing
 from collections.abc import Callable, Iterable, Iterator, Sized
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -13,10 +13,8 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
 __all__ = ["CyclingIterator", "ElasticDataLoader", "ElasticDistributedSampler"]
 
-_Item = TypeVar("_Item")
 
-
-class ElasticDistributedSampler(DistributedSampler[_Item]):
+class ElasticDistributedSampler[Item](DistributedSampler[Item]):
     """This rank's share of the samples from `start_index` on, shuffled anew by `set_epoch`.
 
     The shares are disjoint, except that a few samples repeat to make them equally long.
@@ -42,7 +40,7 @@ class ElasticDistributedSampler(DistributedSampler[_Item]):
         self.num_samples = -(-self._remaining // self.num_replicas)
         self.total_size = self.num_samples * self.num_replicas
 
-    def __iter__(self) -> Iterator[_Item]:
+    def __iter__(self) -> Iterator[Item]:
         shuffler = torch.Generator().manual_seed(self.seed + self.epoch)
         order = torch.randperm(self._remaining, generator=shuffler)
         # Places past the end wrap around, more than once if ranks outnumber the samples.
@@ -155,16 +153,16 @@ class _Lazily(Iterable[list[int]]):
         return self._start()
 
 
-class CyclingIterator(Iterator[_Item]):
+class CyclingIterator[Item](Iterator[Item]):
     """The items of `generator_fn(epoch)`, for each epoch from `start_epoch` up to `n`."""
 
     def __init__(
-        self, n: int, generator_fn: Callable[[int], Iterable[_Item]], start_epoch: int = 0
+        self, n: int, generator_fn: Callable[[int], Iterable[Item]], start_epoch: int = 0
     ) -> None:
         self._epochs = map(generator_fn, range(start_epoch, n))
         self._items = iter(next(self._epochs, ()))
 
-    def __next__(self) -> _Item:
+    def __next__(self) -> Item:
         # No generator, since one that has raised is finished, and a caller may skip a bad sample.
         while True:
             try:

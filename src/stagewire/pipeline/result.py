@@ -1,6 +1,6 @@
 """The RRef that a `Pipe` returns, in a process that may never have called `init_rpc`."""
 
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn
 
 import torch
 
@@ -8,14 +8,12 @@ from stagewire.errors import ClosedError, StagewireError
 from stagewire.rpc import RRef, current
 from stagewire.rpc.constants import UNSET_RPC_TIMEOUT
 
-T = TypeVar("T")
-
 
 def refer_to[T](value: T) -> RRef[T]:
     return _LocalRRef(value) if current.active is None else RRef(value)
 
 
-class _LocalRRef(RRef[T]):
+class _LocalRRef[T](RRef[T]):
     """Has a value but no worker to own it."""
 
     def __init__(self, value: T) -> None:

@@ -5,11 +5,9 @@ Futures would do, but each would wake a worker thread to be completed.
 
 from collections.abc import Callable, Iterable
 from contextvars import Context
-from typing import Any, TypeVar
+from typing import Any
 
 from stagewire.rpc.calls import Call
-
-_T = TypeVar("_T")
 
 
 def at_once[T](

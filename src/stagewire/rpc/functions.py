@@ -3,10 +3,9 @@
 import functools
 from collections.abc import Callable
 from types import FunctionType, MethodType
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, ParamSpec
 
 _P = ParamSpec("_P")
-_F = TypeVar("_F")
 
 # torch's decorator sets this too, to the function, so either may be used.
 _MARK = "_wrapped_async_rpc_function"

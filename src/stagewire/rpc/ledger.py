@@ -12,9 +12,6 @@ dead, after it has read all that they sent.
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import TypeVar
-
-S = TypeVar("S")
 
 RefId = tuple[int, int]  # its creator, and a number that counts from 0 for each creator and owner
 LoanId = tuple[int, int]  # its lender, and a number from 1; a creator holds its own loan 0

@@ -6,7 +6,7 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any
 
 from stagewire._native import Handle, Packet
 from stagewire.errors import ClosedError, PeerDiedError, StagewireError, ValueGoneError
@@ -15,8 +15,6 @@ from stagewire.rpc.ledger import Ledger, LoanId, RefId, first_loan
 from stagewire.rpc.locks import signal_safe
 from stagewire.rpc.notices import ABANDON, AUDIT, GRANT, RELEASE, REPORT, notify
 from stagewire.transport.group import Group, Member, Peer
-
-_T = TypeVar("_T")
 
 # How an RRef travels: its value's id, this loan's id, and its owner's name, rank and id.
 Loan = tuple[RefId, LoanId, str, int, int]
@@ -158,7 +156,7 @@ class References:
         for slot in self._update(self._ledger.lose, lost.id):
             slot.complete(None, PeerDiedError(f"{lost} was lost before it had made this value"))
 
-    def _update(self, change: Callable[..., _T], *arguments: object) -> _T:
+    def _update[T](self, change: Callable[..., T], *arguments: object) -> T:
         ledger = self._ledger
         with self._lock:
             result = change(*arguments)

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 from urllib.parse import quote, unquote
 
 import requests
@@ -22,7 +22,6 @@ from stagewire.elastic.rendezvous.settings import Endpoint, Settings
 from stagewire.elastic.rendezvous.store import Item, Post
 from stagewire.errors import SettingError, StagewireError
 
-_T = TypeVar("_T")
 # gRPC's codes, which the gateway passes on.
 _INVALID_ARGUMENT, _PERMISSION_DENIED, _FAILED_PRECONDITION = 3, 7, 9
 
@@ -111,7 +110,7 @@ class _Etcd:
     def _post(self, path: str, body: object) -> Any:
         return self._call(lambda client: client.post(client.get_url(path), json=body))
 
-    def _call(self, action: Callable[[Etcd3Client], _T]) -> _T:
+    def _call[T](self, action: Callable[[Etcd3Client], T]) -> T:
         turn = self._turn
         client = self._clients[turn]
         try:

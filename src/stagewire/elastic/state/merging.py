@@ -2,9 +2,7 @@
 
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
-
-_Source = TypeVar("_Source")
+from typing import Any
 
 
 @dataclass

@@ -6,7 +6,7 @@ shards report fits together.
 
 import threading
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,8 +18,6 @@ from stagewire.errors import StagewireError
 from stagewire.rpc import current
 from stagewire.rpc.locks import signal_safe
 from stagewire.rpc.rref import RRef
-
-_T = TypeVar("_T")
 
 Settings = dict[str, Any]
 """A parameter group without its parameters: `lr` and the like."""

@@ -8,9 +8,8 @@ import asyncio
 import threading
 from collections.abc import Coroutine
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any
 
-_T = TypeVar("_T")
 _starting = threading.Lock()
 
 
