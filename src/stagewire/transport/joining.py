@@ -20,6 +20,7 @@ from dataclasses import astuple, dataclass
 from typing import Any
 
 from stagewire._native import Link
+from stagewire.addresses import is_loopback
 from stagewire.errors import CallTimeoutError, JoinError, PeerError, StagewireError
 from stagewire.reimport import refuse_reimport
 from stagewire.secret import REMEDY, load_secret
@@ -29,7 +30,7 @@ from stagewire.transport.group import Group, Member
 from stagewire.transport.handshake import Connection, Credentials
 from stagewire.transport.meeting import meeting_for
 from stagewire.transport.plan import Plan
-from stagewire.transport.sockets import Listener, dial, is_loopback
+from stagewire.transport.sockets import Listener, dial
 
 _log = logging.getLogger("stagewire")
 _REPORT_EVERY = 30.0

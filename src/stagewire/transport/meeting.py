@@ -16,11 +16,12 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any, Protocol
 
+from stagewire.addresses import is_loopback, join_host_port
 from stagewire.errors import AuthenticationError, JoinError
 from stagewire.secret import REMEDY
 from stagewire.transport.handshake import Connection, Credentials, TorchStoreFoundError, knock
 from stagewire.transport.plan import Plan
-from stagewire.transport.sockets import Listener, connect, dial, is_loopback, show
+from stagewire.transport.sockets import Listener, connect, dial
 
 
 class Meeting(Protocol):
@@ -81,7 +82,7 @@ class _PortMeeting:
                 raise
         if not self._torch_holds_port():
             raise JoinError(
-                f"rank 0 cannot listen on {show(self._host, self._port)}: another program, or "
+                f"rank 0 cannot listen on {join_host_port(self._host, self._port)}: another program, or "
                 "another job, is using that port"
             )
         self._store = self._open_store()
@@ -108,7 +109,7 @@ class _PortMeeting:
             self._store = None
             raise ConnectionError(f"torch's store failed: {error}") from None
         if not (record := _verify(line, self._credentials)):
-            where = show(self._host, self._port)
+            where = join_host_port(self._host, self._port)
             raise ConnectionError(f"rank 0 has not posted its address in torch's store at {where}")
         connection = dial(self._host, record["port"], self._credentials, deadline)
         self._store = None
@@ -127,7 +128,7 @@ class _PortMeeting:
             from torch.distributed import TCPStore  # type: ignore[attr-defined]
         except ImportError:
             raise JoinError(
-                f"torch's store holds {show(self._host, self._port)}, and this process has no "
+                f"torch's store holds {join_host_port(self._host, self._port)}, and this process has no "
                 "torch to ask it with; give Stagewire a port of its own"
             ) from None
         return TCPStore(self._host, self._port, timeout=timedelta(seconds=10))

@@ -4,8 +4,8 @@ import os
 from dataclasses import dataclass
 from urllib.parse import SplitResult, parse_qs, urlsplit
 
+from stagewire.addresses import is_loopback
 from stagewire.errors import SettingError
-from stagewire.transport.sockets import is_loopback
 
 
 @dataclass(frozen=True)

@@ -1,12 +1,12 @@
 """Listening and dialling. Only authenticated connections come out of this module."""
 
-import ipaddress
 import os
 import select
 import socket
 import time
 import weakref
 
+from stagewire.addresses import join_host_port
 from stagewire.errors import JoinError
 from stagewire.transport.handshake import ANSWER_SIZE, Challenge, Connection, Credentials, prove
 
@@ -15,19 +15,6 @@ _MOST_STRANGERS = 128
 _LONGEST_CONNECT = 10.0
 
 _listeners: "weakref.WeakSet[Listener]" = weakref.WeakSet()
-
-
-def is_loopback(host: str) -> bool:
-    """Whether `host` means this machine wherever it is read. No name is looked up."""
-    try:
-        address = ipaddress.ip_address(host)
-    except ValueError:
-        return host.lower() == "localhost"
-    return (getattr(address, "ipv4_mapped", None) or address).is_loopback
-
-
-def show(host: str, port: int) -> str:
-    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
 def connect(host: str, port: int, deadline: float) -> Connection:
@@ -50,7 +37,7 @@ def dial(host: str, port: int, credentials: Credentials, deadline: float) -> Con
         if connection:
             connection.close()
         if isinstance(error, OSError | JoinError):
-            named = type(error)(f"dialled {show(host, port)}: {error}")
+            named = type(error)(f"dialled {join_host_port(host, port)}: {error}")
             named.errno = getattr(error, "errno", None)  # type: ignore[union-attr]
             raise named from None
         raise

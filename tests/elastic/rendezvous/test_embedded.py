@@ -11,6 +11,7 @@ import threading
 
 import pytest
 
+from stagewire.addresses import is_loopback
 from stagewire.elastic.rendezvous import (
     Ended,
     Formed,
@@ -88,7 +89,7 @@ def test_an_alias_and_the_service_may_both_appear_late(stack, port, monkeypatch,
 def test_an_alias_of_this_machine_makes_it_the_host(monkeypatch):
     resolve(monkeypatch, {"job.svc.invalid": "127.0.1.1"})
     assert routes.own_address(("job.svc.invalid", 1)) == "127.0.1.1"
-    assert not routes.names_loopback("job.svc.invalid")
+    assert not is_loopback("job.svc.invalid")
     assert routes.own_address(("other.invalid", 1)) is None
 
 

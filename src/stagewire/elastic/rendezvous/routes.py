@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 from ipaddress import ip_address
 
+from stagewire.addresses import is_loopback
 from stagewire.elastic.rendezvous.events import Member
 from stagewire.elastic.rendezvous.settings import Endpoint
 
@@ -37,17 +38,9 @@ def own_address(endpoint: Endpoint) -> str | None:
     return None
 
 
-def names_loopback(host: str) -> bool:
-    """Not a machine's own name, which often resolves to loopback there, yet is meant for others."""
-    try:
-        return ip_address(host).is_loopback
-    except ValueError:
-        return host.lower() == "localhost"
-
-
 def outward(addresses: Iterable[str]) -> str:
     """This machine's address toward the first of these that is not loopback, or else nothing."""
-    remote = (Endpoint(address, 9) for address in addresses if not names_loopback(address))
+    remote = (Endpoint(address, 9) for address in addresses if not is_loopback(address))
     # Names are passed over, because the caller must not wait for a resolver.
     return next((own for far in remote for own, _ in toward(far, socket.AI_NUMERICHOST)), "")
 
@@ -58,8 +51,8 @@ def reachable(members: tuple[Member, ...], server: str) -> tuple[Member, ...]:
     A member has one if it is on the back end's own machine. Others know that machine as `server`,
     and the machine itself knows its address toward the others.
     """
-    local = {address for address in {m.address for m in members} if names_loopback(address)}
-    if local and (not server or names_loopback(server)):
+    local = {address for address in {m.address for m in members} if is_loopback(address)}
+    if local and (not server or is_loopback(server)):
         server = outward(member.address for member in members)
     if not (local and server):
         return members

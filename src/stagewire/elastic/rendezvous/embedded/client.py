@@ -13,6 +13,7 @@ from contextlib import aclosing, asynccontextmanager, suppress
 
 import grpc
 
+from stagewire.addresses import is_loopback
 from stagewire.elastic.rendezvous import routes, store
 from stagewire.elastic.rendezvous.embedded import wire_pb2 as wire
 from stagewire.elastic.rendezvous.embedded.claim import PortTakenError
@@ -188,7 +189,7 @@ class _Store:
         # A service that was lost is not replaced: who else still waits for it cannot be known.
         if self.route[0] or self._hosting or chosen is False:
             return None
-        loopback, address = routes.names_loopback(endpoint.host), None
+        loopback, address = is_loopback(endpoint.host), None
         if loopback or not chosen:
             address = await asyncio.to_thread(routes.own_address, endpoint)
             if address is None:
