@@ -3,9 +3,6 @@
 Every worker introduces itself to rank 0, which answers with a list of workers to dial. In a fixed
 group that is every lower rank, once all have come; then nobody listens any more. In an open group
 it is everyone present, and all keep listening for those who come later.
-
-No worker of a fixed group goes on until rank 0 has heard that all have their links. So a link that
-fails before then always means that the group cannot form.
 """
 
 import errno
@@ -16,16 +13,18 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
-from dataclasses import astuple, dataclass
-from typing import Any
+from dataclasses import astuple
+from functools import partial
 
-from stagewire._native import Link
 from stagewire.addresses import is_loopback
-from stagewire.errors import CallTimeoutError, JoinError, PeerError, StagewireError
+from stagewire.errors import JoinError, StagewireError
 from stagewire.reimport import refuse_reimport
-from stagewire.secret import REMEDY, load_secret
+from stagewire.secret import load_secret
+from stagewire.transport.cards import Card as _Card
+from stagewire.transport.cards import find_conflict
 from stagewire.transport.channels import allowed_channels, arena_bytes, negotiate
-from stagewire.transport.codec import pack
+from stagewire.transport.fixed_group import FORMED_TAG as _FORMED_TAG
+from stagewire.transport.fixed_group import FixedGroup
 from stagewire.transport.group import Group, Member
 from stagewire.transport.handshake import Connection, Credentials
 from stagewire.transport.meeting import meeting_for
@@ -38,32 +37,6 @@ _REPORT_EVERY = 30.0
 _LONGEST_INTRODUCTION = 10.0
 # A crowded listener hangs up on the connections that it has had longest.
 _MOST_DIALS = 10
-_FORMED_TAG = 2**64 - 1
-
-
-@dataclass(frozen=True)
-class _Card:
-    """What a worker says about itself."""
-
-    name: str
-    rank: int
-    id: int
-    world_size: int | None
-    host: str | None  # None: wherever rank 0 is
-    port: int
-
-    @property
-    def member(self) -> Member:
-        return Member(self.name, self.rank, self.id)
-
-    @staticmethod
-    def parse(fields: Any) -> "_Card":
-        match fields:
-            case [str(), int(rank), int(), int() | None as size, str() | None, int(port)] if (
-                rank >= 0 and (size is None or rank < size) and 0 <= port < 65536
-            ):
-                return _Card(*fields)
-        raise JoinError("a peer introduced itself with a malformed record")
 
 
 def join(group: Group, plan: Plan, timeout: float, include_self: bool = False) -> None:
@@ -97,16 +70,6 @@ def _explained(me: Member) -> Iterator[None]:
         raise JoinError(f"{me} could not join its group: {error}{advice}") from error
 
 
-def _conflict(card: _Card, world_size: int | None, present: list[Member]) -> str:
-    """Why rank 0 cannot admit this worker, or nothing."""
-    if card.world_size != world_size:
-        return f"{card.member} has world_size={card.world_size}, but rank 0 has {world_size}"
-    for other in present:
-        if other.rank == card.rank or (card.name and other.name == card.name):
-            return f"{card.member} cannot join beside {other}: names and ranks must be unique"
-    return ""
-
-
 class _Joining:
     def __init__(self, group: Group, plan: Plan, timeout: float) -> None:
         self._group, self._plan, self._timeout = group, plan, timeout
@@ -130,16 +93,22 @@ class _Joining:
                     self._introduce(connection)
             if self._plan.world_size is None:
                 self._stay_open(listener, listening.pop_all())
-            elif self._plan.rank == 0:
-                self._assemble(listener, self._plan.world_size, listening)
             else:
-                self._await_higher_ranks(listener, self._plan.world_size)
-        if self._plan.world_size is not None:
-            self._agree_that_formed()
+                self._complete(listener, self._plan.world_size, listening)
         ranks = set(range(self._plan.ranks or 0))
         while missing := ranks - self._group.by_rank.copy().keys():
             self._still_waiting(f"ranks {sorted(missing)}", deadline)
             self._group.await_successor(min(missing), None, min(deadline, self._next_report))
+
+    def _complete(self, listener: Listener, size: int, listening: ExitStack) -> None:
+        link = partial(self._link, dialled=False)
+        fixed = FixedGroup(self._group, size, self._deadline, link, self._still_waiting)
+        if self._plan.rank == 0:
+            fixed.assemble(listener, self._card, listening)
+        else:
+            fixed.await_higher_ranks(listener)
+        listening.close()
+        fixed.agree_that_formed()
 
     def _card_at(self, host: str | None, port: int) -> _Card:
         me = self._group.me
@@ -231,83 +200,6 @@ class _Joining:
                 return dial(host, port, self._credentials, self._deadline)
         return dial(host, port, self._credentials, self._deadline)
 
-    # Accepting, in a fixed group
-
-    def _accept(self, listener: Listener, missing: set[int]) -> Connection:
-        while not (
-            connection := listener.accept(
-                min(self._deadline, time.monotonic() + 0.2), self._deadline
-            )
-        ):
-            self._check_links()
-            refused = f"; it refused {listener.refused} of another job or secret: {REMEDY}"
-            self._still_waiting(f"ranks {sorted(missing)}{refused if listener.refused else ''}")
-        return connection
-
-    def _assemble(self, listener: Listener, size: int, listening: ExitStack) -> None:
-        arrived: dict[int, tuple[_Card, Connection]] = {}
-        with ExitStack() as connections:
-            to_tell = []
-            try:
-                while missing := set(range(1, size)) - set(arrived):
-                    connection = connections.enter_context(closing(self._accept(listener, missing)))
-                    to_tell.append(connection)
-                    card = _Card.parse(connection.receive())
-                    present = [self._group.me, *(card.member for card, _ in arrived.values())]
-                    if conflict := _conflict(card, size, present):
-                        raise JoinError(conflict)
-                    arrived[card.rank] = card, connection
-            except JoinError as error:
-                for connection in to_tell:
-                    with suppress(OSError):
-                        connection.send(str(error))
-                raise
-            listening.close()
-            cards = [astuple(self._card), *(astuple(arrived[rank][0]) for rank in range(1, size))]
-            for rank in range(1, size):
-                card, connection = arrived[rank]
-                connection.send(cards[:rank])
-                self._link(connection, card.member, dialled=False)
-
-    def _await_higher_ranks(self, listener: Listener, size: int) -> None:
-        while missing := set(range(self._plan.rank + 1, size)) - set(self._group.by_rank):
-            with closing(self._accept(listener, missing)) as connection:
-                self._link(connection, _Card.parse(connection.receive()).member, dialled=False)
-
-    def _check_links(self) -> None:
-        for peer in self._group.peers():
-            if failure := peer.link.failure():
-                raise JoinError(f"the group could not form: {failure}")
-
-    def _agree_that_formed(self) -> None:
-        if self._plan.rank:
-            to_rank_0 = self._group.by_rank[0].link
-            self._say_formed(to_rank_0)
-            self._hear_formed(to_rank_0, "the other workers to link")
-            return
-        others = [peer for peer in self._group.peers() if peer.member.rank]
-        for peer in others:
-            self._hear_formed(peer.link, f"{peer.member} to link to the other workers")
-        for peer in others:
-            self._say_formed(peer.link)
-
-    def _say_formed(self, link: Link) -> None:
-        with suppress(PeerError):  # whoever uses the link next is told
-            link.put(_FORMED_TAG, pack(None), _LONGEST_INTRODUCTION)
-
-    def _hear_formed(self, link: Link, what: str) -> None:
-        while True:
-            try:
-                link.get(_FORMED_TAG, 0.2)
-                return
-            except PeerError as failure:
-                raise JoinError(f"the group could not form: {failure}") from None
-            except CallTimeoutError:
-                # The others may see a worker leave that rank 0 has already let go on.
-                if self._plan.rank == 0:
-                    self._check_links()
-                self._still_waiting(what)
-
     # Accepting, in an open group
 
     def _stay_open(self, listener: Listener, listening: ExitStack) -> None:
@@ -342,7 +234,7 @@ class _Joining:
                 self._await_death_of_predecessor(card)
                 present = [peer.member for peer in self._group.peers() if peer.alive]
                 self._cards = {m.id: self._cards[m.id] for m in present if m.id in self._cards}
-                if conflict := _conflict(card, None, present):
+                if conflict := find_conflict(card, None, present):
                     connection.send(conflict)
                     return
                 connection.send([astuple(each) for each in (self._card, *self._cards.values())])

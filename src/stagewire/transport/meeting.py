@@ -82,8 +82,8 @@ class _PortMeeting:
                 raise
         if not self._torch_holds_port():
             raise JoinError(
-                f"rank 0 cannot listen on {join_host_port(self._host, self._port)}: another program, or "
-                "another job, is using that port"
+                f"rank 0 cannot listen on {join_host_port(self._host, self._port)}: another "
+                "program, or another job, is using that port"
             )
         self._store = self._open_store()
         listener = Listener(interface, 0, self._credentials)
@@ -128,8 +128,8 @@ class _PortMeeting:
             from torch.distributed import TCPStore  # type: ignore[attr-defined]
         except ImportError:
             raise JoinError(
-                f"torch's store holds {join_host_port(self._host, self._port)}, and this process has no "
-                "torch to ask it with; give Stagewire a port of its own"
+                f"torch's store holds {join_host_port(self._host, self._port)}, and this process "
+                "has no torch to ask it with; give Stagewire a port of its own"
             ) from None
         return TCPStore(self._host, self._port, timeout=timedelta(seconds=10))
 
