@@ -12,11 +12,13 @@ from torch import nn
 
 from stagewire.pipeline.balance import balance
 from stagewire.pipeline.layout import Wishes, lay_out
-from tests.pipeline.ranks import assert_matches_unsplit, mlp, regression
+from tests.pipeline.ranks import Apply, assert_matches_unsplit, mlp, regression
 
 
 def layout_of(model, stages, split=None, *, sample=None, schedule="1f1b"):
-    group = SimpleNamespace(stages=stages, replicas=1, broadcast=lambda value, source: value)
+    group = SimpleNamespace(
+        rank=0, stages=stages, replicas=1, broadcast=lambda value, source: value
+    )
     return lay_out(model, Wishes(split, sample, schedule, 4, 1.0, torch.device("cpu")), group)
 
 
@@ -219,6 +221,15 @@ def test_a_sample_balances_by_time_and_leaves_no_trace(device):
     assert torch.equal(state, torch.get_rng_state())
     assert all(parameter.grad is None for parameter in model.parameters())
     torch.testing.assert_close(model.state_dict(), before)
+
+
+def test_a_restart_reuses_the_jobs_measurements(tmp_path, monkeypatch):
+    def split(slow, samples):
+        layers = [Apply(Slow() if i == slow else torch.sin) for i in range(4)]
+        return layout_of(nn.Sequential(*layers), 2, sample=torch.ones(samples, 4)).split
+
+    monkeypatch.setenv("STAGEWIRE_JOB_DIRECTORY", str(tmp_path))
+    assert [split(0, 4), split(3, 4), split(3, 8)] == [("1",), ("1",), ("3",)]
 
 
 def sharing_data():

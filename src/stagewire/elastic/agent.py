@@ -55,7 +55,7 @@ def run(job: Job) -> Outcome:
         except OSError as error:
             raise LaunchError(f"cannot set up the job: {error}") from error
         # Threads and descriptors come only now, after the fork.
-        shared = environment.job_environment(job, os.environ)
+        shared = environment.job_environment(job, os.environ, directory)
         keeper.send(Prepare(job.program, shared, job.options))
         # If this agent serves the others, their workers need the time that its own would get.
         settings = replace(job.rendezvous, close_timeout=job.rendezvous.close_timeout + job.grace)

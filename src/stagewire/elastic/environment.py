@@ -7,7 +7,7 @@ from stagewire.elastic.job import Job, LaunchError
 from stagewire.elastic.signals import signal_name
 
 
-def job_environment(job: Job, inherited: Mapping[str, str]) -> dict[str, str]:
+def job_environment(job: Job, inherited: Mapping[str, str], directory: str) -> dict[str, str]:
     """What is known before the nodes have met."""
     environment = dict(inherited)
     environment.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")
@@ -24,6 +24,7 @@ def job_environment(job: Job, inherited: Mapping[str, str]) -> dict[str, str]:
         # `inside.lingering` keeps it for as long as the other ranks run.
         "TORCHELASTIC_USE_AGENT_STORE": "False",
         "STAGEWIRE_RESTART": job.restart,
+        "STAGEWIRE_JOB_DIRECTORY": directory,
     }
 
 

@@ -21,8 +21,9 @@ from stagewire.pipeline.schedule import (
 )
 from stagewire.pipeline.simulator import Load, simulate
 
-# A pass is played in about a microsecond, so a search takes less time than the step that it plans.
-_EFFORT_PER_SECOND = 400_000
+# A pass is played in a microsecond or two, so a search takes a fraction of the step that it plans.
+# Every restart pays for several.
+_EFFORT_PER_SECOND = 120_000
 _LEAST_EFFORT = 1_000
 MOST_EFFORT = 150_000
 

@@ -17,9 +17,11 @@ from stagewire.pipeline.devices import moved
 from stagewire.pipeline.group import Group
 from stagewire.pipeline.hollow import Hollow
 from stagewire.pipeline.layout.layers import Anatomy, Use
+from stagewire.pipeline.layout.memo import Memo
 from stagewire.pipeline.layout.order import fill_in, read_order
 from stagewire.pipeline.layout.survey import survey
 from stagewire.pipeline.microbatch import Batch
+from stagewire.pipeline.nested import take_apart_locally
 from stagewire.pipeline.placement import arrange, place
 from stagewire.pipeline.schedule import Placement
 from stagewire.pipeline.sequence import children_of
@@ -154,10 +156,15 @@ def _surveyed(anatomy: Anatomy, uses: list[Use], wishes: Wishes, group: Group) -
         args, keywords = (sample, {}) if isinstance(sample, tuple) else ((), dict(sample))
     args, keywords = moved((args, keywords), wishes.device)
     batch = Batch(args, keywords, None, wishes.microbatches, (0, group.replicas))
-    # Every rank runs it, in case a layer takes part in a collective.
-    found = group.broadcast(survey(model, uses, batch, wishes.device), 0)
     layers = {use.name: use for use in uses if use.layer is not None}
     weights = dict(chain(model.named_parameters(), model.named_buffers()))
+    tensors = [*weights.values(), *take_apart_locally(next(batch.calls()))[1]]
+    memo = Memo([[*layers], [*weights], [(t.shape, t.dtype, t.requires_grad) for t in tensors]])
+    if (found := group.broadcast(memo.read() if group.rank == 0 else None, 0)) is None:
+        # Every rank runs it, in case a layer takes part in a collective.
+        found = group.broadcast(survey(model, uses, batch, wishes.device), 0)
+        if group.rank == 0:
+            memo.write(found)
     seen = [
         Use(name, weight=weights[name], is_tangled=True)
         if cost is None
