@@ -5,6 +5,7 @@ are named by the path that leads to them from the call, since each rank has obje
 """
 
 import copyreg
+import functools
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, MutableMapping, Sequence
 from contextlib import ExitStack
@@ -12,6 +13,7 @@ from operator import is_
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from stagewire.pipeline.nested import ATOMS, flatten
@@ -27,6 +29,7 @@ _TORCHS_OWN = frozenset(vars(nn.Module())) | {"_compiled_call_impl"}
 # From a module's attributes: to an object, to that object's attributes, to a list among them.
 _ATTRIBUTE_DEPTH = 3
 _MISSING = object()
+_INERT = ATOMS | {torch.dtype, torch.device}
 
 
 class Scene(NamedTuple):
@@ -95,7 +98,8 @@ class Reach:
             self._steps[id(attributes)] = attributes, id(scene.attributes), step
             self._containers.append((attributes, attributes.copy()))
             for name in attributes.keys() - _TORCHS_OWN:
-                self._walk(attributes[name], id(attributes), name, _ATTRIBUTE_DEPTH)
+                if type(value := attributes[name]) not in _INERT:
+                    self._walk(value, id(attributes), name, _ATTRIBUTE_DEPTH)
 
     @classmethod
     def of_attributes(cls, modules: Iterable[nn.Module]) -> "Reach":
@@ -138,7 +142,7 @@ class Reach:
 
     def _differences(self) -> Iterator[tuple[Any, Any, Any, list[Any] | None]]:
         for container, before in self._containers:
-            compare: Any = _compare_dicts if isinstance(container, _MAPPINGS) else _compare_lists
+            compare: Any = _compare_dicts if type(before) is dict else _compare_lists
             if (difference := compare(before, container)) is not None:
                 yield container, before, *difference
 
@@ -150,30 +154,41 @@ class Reach:
         return tuple(reversed(path))
 
     def _walk(self, value: Any, parent: int | None, step: Any, depth: int | None) -> None:
-        if type(value) in ATOMS or depth == 0 or id(value) in self._steps:
+        if depth == 0 or (here := id(value)) in self._steps:
             return
-        here = id(value)
         self._steps[here] = value, parent, step
-        if isinstance(value, Tensor):
+        base, has_dict, has_slots = _anatomy(type(value))
+        if base is Tensor:
             if depth is None:
                 self.tensors.append((value, version(value)))
             return
         depth = None if depth is None else depth - 1
-        items: Iterable[tuple[Any, Any]] = enumerate(value) if isinstance(value, tuple) else ()
-        if isinstance(value, _MAPPINGS):
+        items: Iterable[tuple[Any, Any]] = enumerate(value) if base is tuple else ()
+        if base in _MAPPINGS:
             self._containers.append((value, mapping := dict(value)))
             items = mapping.items()
-        elif isinstance(value, _ROWS):
+        elif base in _ROWS:
             self._containers.append((value, row := list(value)))
-            items = () if isinstance(value, set) else enumerate(row)
+            items = () if base is set else enumerate(row)
         for key, item in items:
-            if type(item) not in ATOMS:
+            if type(item) not in _INERT:
                 self._walk(item, here, key, depth)
-        if not isinstance(value, (*_OPAQUE, _Slots)):
-            if hasattr(value, "__dict__"):
-                self._walk(vars(value), here, ..., depth)
-            if getattr(type(value), "__slots__", ()):
-                self._walk(_Slots(value), here, _Slots, depth)
+        if has_dict:
+            self._walk(vars(value), here, ..., depth)
+        if has_slots:
+            self._walk(_Slots(value), here, _Slots, depth)
+
+
+@functools.cache
+def _anatomy(kind: type) -> tuple[type | None, bool, bool]:
+    """Which of the types that are walked it is, and whether it has a `__dict__` and slots."""
+    base = next((b for b in (Tensor, tuple, *_MAPPINGS, *_ROWS) if issubclass(kind, b)), None)
+    is_open = not issubclass(kind, (*_OPAQUE, _Slots))
+    return (
+        base,
+        is_open and kind.__dictoffset__ != 0,
+        is_open and bool(getattr(kind, "__slots__", ())),
+    )
 
 
 def follow(start: Any, path: Path) -> Any:

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from stagewire.pipeline.boundary import ALIAS_WRITTEN, sharing_groups
 from stagewire.pipeline.errors import PipelineError
+from stagewire.pipeline.nested import ATOMS
 from stagewire.pipeline.reach import Locator, follow
 from stagewire.pipeline.skip.namespace import Namespace
 from stagewire.pipeline.snapshot import version
@@ -218,7 +219,7 @@ class _Pickler(pickle.Pickler):
         self._refer = refer
 
     def persistent_id(self, obj: Any) -> Any:
-        return self._refer(obj)
+        return None if type(obj) in ATOMS else self._refer(obj)
 
 
 class _Unpickler(pickle.Unpickler):
