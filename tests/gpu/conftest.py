@@ -43,8 +43,6 @@ def card():
 def with_torch(request):
     if request.param == "card":
         return request.getfixturevalue("card")
-    if torch.backends.cuda.is_built():
-        pytest.skip("only a CPU build of torch can run on the stand-in")
     library, home = request.getfixturevalue("stand_in").library, Path(torch.__file__).parent
     hooks, source = Path(library).with_name("hooks.so"), _SOURCES / "torch_cuda.cpp"
     flags = "-std=c++20", "-shared", "-fPIC", f"-I{home}/include", f"-L{home}/lib"

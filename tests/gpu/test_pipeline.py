@@ -3,6 +3,7 @@
 import copy
 import gc
 import os
+import sys
 from contextlib import closing, contextmanager
 from types import SimpleNamespace
 
@@ -26,7 +27,7 @@ ON_A_CARD = pytest.mark.parametrize("with_torch", ["card"], indirect=True)
 @contextmanager
 def as_rank(rank, size=2):
     os.environ.update(RANK=str(rank), WORLD_SIZE=str(size))
-    if not torch.backends.cuda.is_built():  # and so neither is Gloo's own copy to the host
+    if "tests.gpu.stand_in.torch_cuda" in sys.modules:  # Gloo's own copies need a card.
         on_host = collective.Peers.sum
 
         def through_host(peers, tensor):

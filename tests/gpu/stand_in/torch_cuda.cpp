@@ -1,4 +1,4 @@
-// What a CPU build of torch lacks before its autograd engine accepts CUDA tensors: one device with
+// What torch needs before its autograd engine accepts CUDA tensors without a card: one device with
 // one stream. torch_cuda.py does the rest.
 #include <ATen/detail/CUDAHooksInterface.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>

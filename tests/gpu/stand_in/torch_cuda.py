@@ -1,4 +1,4 @@
-"""Gives a CPU build of torch dense CUDA tensors, in the stand-in driver's memory.
+"""Gives torch dense CUDA tensors without a card, in the stand-in driver's memory.
 
 The tensors, their devices and the autograd engine are torch's own. An operator copies its arguments
 to the host and runs there. There is only the default stream, so this shows nothing about races.
@@ -156,7 +156,8 @@ def install(hooks):
     ctypes.CDLL(hooks)
     kernels = {name: functools.partial(_run, name) for name in (*_RESIZING, "copy_")}
     for name in torch._C._dispatch_get_all_op_names():
-        if name[:6] == "aten::" and torch._C._dispatch_has_kernel_for_dispatch_key(name, "CPU"):
+        has_kernel = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, name)
+        if name[:6] == "aten::" and (has_kernel("CPU") or has_kernel("CUDA")):
             kernels[name[6:]] = functools.partial(_run, name[6:])
     kernels |= {"empty.memory_format": _empty, "empty_strided": _empty_strided}
     kernels["record_stream"] = lambda tensor, stream: None
