@@ -1,8 +1,10 @@
 """`stagewire run`: turns torchrun's command line into a job, and its end into an exit code."""
 
 import os
+import re
 import shutil
 import sys
+import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -65,7 +67,7 @@ def job_from(
         address=address,
         master_port=port,
         options=WorkerOptions(
-            _output(given, environment), given.get("progress-deadline"), given.get("numa-binding")
+            _output(given), given.get("progress-deadline"), given.get("numa-binding")
         ),
         events_to_console=given.get("event-log-handler") == "console",
         metrics=_metrics(given),
@@ -153,12 +155,13 @@ def _program(
     return program
 
 
-def _output(given: _Given, environment: Mapping[str, str]) -> Output:
+def _output(given: _Given) -> Output:
     output = Output(
         **_pick(
             given,
             redirects="redirects",
             tee="tee",
+            prefix="log-line-prefix-template",
             console_ranks="local-ranks-filter",
             stdout_filters="duplicate-stdout-filters",
             stderr_filters="duplicate-stderr-filters",
@@ -166,8 +169,6 @@ def _output(given: _Given, environment: Mapping[str, str]) -> Output:
     )
     if (output.stdout_filters or output.stderr_filters) and not output.tee:
         raise UsageError("the duplicate filters pick among the lines of --tee, so give that too")
-    if prefix := environment.get("TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE"):
-        return replace(output, prefix=prefix)
     return output
 
 
@@ -190,9 +191,26 @@ def _check_target(program: Program, environment: Mapping[str, str]) -> None:
             raise LaunchError(f"the program {target!r} is not on PATH; write {'./' + target!r}")
         raise LaunchError(f"{target!r} is not an executable file")
     if program.kind == "script" and not os.path.exists(target):
-        hint = ""
-        if on_path:
-            hint = "; to run the program of that name, add --no-python"
-        elif not target.endswith(".py") and all(part.isidentifier() for part in target.split(".")):
-            hint = "; to run a module, add -m"
-        raise LaunchError(f"the script {target!r} does not exist{hint}")
+        hint = _likely_slip(target, is_program=bool(on_path))
+        raise LaunchError(f"the script {target!r} does not exist{hint and '; '}{hint}")
+
+
+def _likely_slip(target: str, is_program: bool) -> str:
+    """The first word that is no flag is taken for the script, so many mistakes end up as one."""
+    if target.endswith("\r"):
+        return "save the file that holds this command with Unix line ends"
+    if target[0].isspace():
+        return "is there a space after a backslash that should end its line?"
+    if unicodedata.category(target[0]) == "Pd" and not target.isascii():
+        return "that dash is a typographic one, and a flag starts with two hyphens"
+    if target.lower() in ("true", "false"):
+        return "a switch takes no value"
+    if re.fullmatch(r"python[\d.]*", target):
+        return f"leave out {target!r}, and give the script alone"
+    if is_program:
+        return "to run the program of that name, add --no-python"
+    if os.path.exists(f"{target}.py"):
+        return f"did you mean {target + '.py'!r}?"
+    if not target.endswith(".py") and all(part.isidentifier() for part in target.split(".")):
+        return "to run a module, add -m"
+    return ""
