@@ -15,6 +15,7 @@ from stagewire.pipeline.aliasing import sharing_groups
 from stagewire.pipeline.boundary import ALIAS_WRITTEN
 from stagewire.pipeline.changes import version
 from stagewire.pipeline.errors import PipelineError
+from stagewire.pipeline.nested import ATOMS
 from stagewire.pipeline.reach import Locator, follow
 from stagewire.pipeline.skip.namespace import Namespace
 from stagewire.pipeline.withheld import Withheld, withhold
@@ -219,7 +220,7 @@ class _Pickler(pickle.Pickler):
         self._refer = refer
 
     def persistent_id(self, obj: Any) -> Any:
-        return self._refer(obj)
+        return None if type(obj) in ATOMS else self._refer(obj)
 
 
 class _Unpickler(pickle.Unpickler):
