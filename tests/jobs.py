@@ -17,12 +17,7 @@ import cloudpickle
 from stagewire import rpc
 
 context = multiprocessing.get_context("forkserver")
-context.set_forkserver_preload(
-    [
-        *("pytest", "hypothesis.strategies", "numpy", "torch", "torch._dynamo"),
-        *("stagewire.rpc", "stagewire.pipeline", "tests.jobs", "tests.frozen"),
-    ]
-)
+context.set_forkserver_preload(["tests.preloaded"])
 
 PATIENCE = 60
 
@@ -31,6 +26,8 @@ def _main(pipe, environment, function, args):
     os.environ.clear()
     os.environ.update(environment)
     warnings.simplefilter("error")
+    # Tests fork on purpose, as a DataLoader does. Python 3.15 would raise this warning.
+    warnings.filterwarnings("ignore", "This process .* is multi-threaded", DeprecationWarning)
     faulthandler.enable()
     try:
         outcome = True, function(*args)
