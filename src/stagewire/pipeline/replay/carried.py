@@ -17,10 +17,10 @@ from typing import Any, cast
 
 from torch import Tensor, nn
 
+from stagewire.pipeline.changes import version
 from stagewire.pipeline.errors import PipelineError
 from stagewire.pipeline.group import Group
 from stagewire.pipeline.reach import is_result
-from stagewire.pipeline.snapshot import version
 
 
 class Carried:
@@ -66,8 +66,7 @@ class Carried:
         if self._places and group.stages > 1:
             values = {name: getattr(*self._places[name], None) for name in changes}
             values = {name: value for name, value in values.items() if is_result(value)}
-            among = [*map(group.rank_of, range(group.stages))]
-            for name, value in group.broadcast(values, self._source, among).items():
+            for name, value in group.broadcast(values, self._source, group.replica_ranks).items():
                 if group.rank != self._source:
                     setattr(*self._places[name], value)
 
