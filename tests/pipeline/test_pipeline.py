@@ -88,6 +88,18 @@ def test_other_stages_weights_are_freed_and_refuse_to_be_used():
     ]
 
 
+def test_torchs_clipping_is_refused_where_it_would_see_one_stage():
+    def clip(streams):
+        pipe = Pipeline(model := mlp(2), streams=streams)
+        for owner in model, pipe:
+            with pytest.raises(PipelineError, match=r"call pipe\.clip_grad_norm_"):
+                nn.utils.clip_grad_norm_(owner.parameters(), 1.0)
+        torch.optim.SGD(model.parameters()).step()
+        return pipe.clip_grad_norm_(1.0).item()
+
+    assert on_ranks(2, clip) == [0, 0]
+
+
 def test_batch_norm_is_pointed_out(caplog):
     on_pipeline(nn.Sequential(*mlp(2), nn.BatchNorm1d(4)), 2, lambda pipe: None)
     assert caplog.text.count("layer 2 is a batch norm") == 1

@@ -4,6 +4,8 @@ They keep their shape, dtype and device, which a model's `forward` often asks ab
 raises, where a stale copy would have been trained or saved without a word.
 """
 
+import inspect
+import sys
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -18,6 +20,17 @@ from stagewire.pipeline.weight import Weight
 
 _SETTERS = {getattr(Tensor, name).__set__ for name in ("grad", "requires_grad")}
 _HARMLESS = FORM | HISTORY | _SETTERS | {Tensor.requires_grad_}
+
+_CLIPPING = inspect.unwrap(nn.utils.clip_grad_norm_).__code__
+
+
+def refuse_torchs_clipping() -> None:
+    """Raise if the caller was called by torch's function, which sees one stage's gradients."""
+    if sys._getframe(2).f_code is _CLIPPING:
+        raise PipelineError(
+            "torch's clip_grad_norm_ would clip each stage by its own norm: call "
+            "pipe.clip_grad_norm_(max_norm), which uses the whole model's"
+        )
 
 
 class Hollow(Tensor):
@@ -34,6 +47,7 @@ class Hollow(Tensor):
         if (others := without_templates(func, args, lambda v: isinstance(v, Hollow))) is not args:
             return func(*others, **kwargs or {})
         if func in _HARMLESS:
+            refuse_torchs_clipping()
             with torch._C.DisableTorchFunctionSubclass():
                 return func(*args, **kwargs or {})
         values = flatten((args, tuple((kwargs or {}).values())))

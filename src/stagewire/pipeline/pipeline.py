@@ -15,6 +15,7 @@ from stagewire.pipeline.costs import merge
 from stagewire.pipeline.devices import choose_device, making_current, move_loss
 from stagewire.pipeline.errors import Refusal
 from stagewire.pipeline.group import Group
+from stagewire.pipeline.hollow import refuse_torchs_clipping
 from stagewire.pipeline.layout import Wishes
 from stagewire.pipeline.loss import Loss, LossFunction, Normalizer
 from stagewire.pipeline.planner import Planner
@@ -282,6 +283,8 @@ class Pipeline:
 
     def parameters(self) -> Iterator[nn.Parameter]:
         """This rank's parameters, for its optimizer."""
+        if self.stages > 1:
+            refuse_torchs_clipping()
         for _, parameter in self.named_parameters():
             yield parameter
 
