@@ -176,6 +176,9 @@ nb::object import_ndarray(const Layout& layout, Buffer buffer) {
                              owner, layout.strides, layout.head.dtype)
           .cast(nb::rv_policy::reference);
   if (!array) throw nb::python_error();
+  // nanobind makes these `longlong`, whose elements are not instances of `int64`.
+  if (layout.head.dtype == nb::dtype<int64_t>()) return array.attr("view")("l");
+  if (layout.head.dtype == nb::dtype<uint64_t>()) return array.attr("view")("L");
   return array;
 }
 

@@ -108,6 +108,11 @@ def test_every_numpy_dtype_in_every_arrangement(pair, dtype):
         assert_same_array(pair.carry(array), array)
 
 
+@pytest.mark.parametrize("kind", [np.int64, np.uint64])
+def test_elements_keep_their_scalar_type(pair, kind):
+    assert type(pair.carry(np.arange(3, dtype=kind))[0]) is kind
+
+
 def test_unusual_numpy_arrays(pair):
     records = np.frombuffer(bytes(range(RECORD.itemsize * 4)), RECORD)
     for array in (

@@ -13,12 +13,10 @@ from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple, TypedDict, TypeVar
+from typing import NamedTuple, TypedDict
 
 from stagewire.checkpoints.errors import CheckpointError, some, trying_to
 
-_T = TypeVar("_T")
-_R = TypeVar("_R")
 
 ITEM_SIZES = {
     name: size

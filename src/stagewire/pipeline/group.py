@@ -32,6 +32,7 @@ class Group:
         self.replica, self.stage = divmod(self.rank, self.stages)
         self.replica_ranks = range(self.rank_of(0), self.rank_of(self.stages))
         """Those of this rank's own replica."""
+        self.name = f"stage {self.stage}" + f" of replica {self.replica}" * (replicas > 1)
         self._closed_because: str | None = None
         self._agreed: Exception | None = None
 
@@ -57,7 +58,7 @@ class Group:
             raise
         except BaseException as error:
             if error is not self._agreed:
-                self.close(f"stage {self.rank} failed in {name}:\n{traceback.format_exc()}")
+                self.close(f"{self.name} failed in {name}:\n{traceback.format_exc()}")
             self._agreed = None
             raise
 

@@ -298,7 +298,7 @@ class Pipeline:
 
     def close(self) -> None:
         """Leave the pipeline now. Exiting or dropping the last reference does the same."""
-        self._stage.close(f"stage {self.rank} called close()")
+        self._stage.close(f"{self._group.name} called close()")
 
 
 def _check_count(name: str, value: int) -> None:

@@ -157,7 +157,8 @@ class Reach:
         if depth == 0 or (here := id(value)) in self._steps:
             return
         self._steps[here] = value, parent, step
-        base, has_dict, has_slots = _anatomy(type(value))
+        kind: type = type(value)
+        base, has_dict, has_slots = _anatomy(kind)
         if base is Tensor:
             if depth is None:
                 self.tensors.append((value, version(value)))

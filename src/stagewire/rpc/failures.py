@@ -10,12 +10,10 @@ from collections.abc import Callable
 from contextlib import suppress
 from operator import attrgetter
 from types import MemberDescriptorType
-from typing import Any, TypeVar
+from typing import Any
 
 from stagewire.errors import RemoteError
 from stagewire.transport.codec import dumps
-
-_E = TypeVar("_E", bound=BaseException)
 
 # Pickles to try in turn, a one-line summary, and the exception's notes.
 Description = tuple[tuple[bytes, ...], str, list[str]]

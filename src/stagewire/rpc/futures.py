@@ -13,7 +13,7 @@ import threading
 from collections.abc import Callable, Generator, Sequence
 from contextlib import suppress
 from contextvars import copy_context
-from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from stagewire._native import begin_blocking, end_blocking
 from stagewire.errors import CallTimeoutError, ClosedError, PeerError, StagewireError
@@ -24,8 +24,6 @@ if TYPE_CHECKING:
     from stagewire.rpc.calls import Call
     from stagewire.transport.gpu.order import Order
 
-T = TypeVar("T")
-S = TypeVar("S")
 
 _log = logging.getLogger("stagewire")
 
@@ -133,7 +131,7 @@ class Future[T]:
 
         self._enlist(bound)
 
-    def then(self, callback: Callable[["Future[T]"], S]) -> "Future[S]":
+    def then[S](self, callback: Callable[["Future[T]"], S]) -> "Future[S]":
         """A future of `callback(self)`, which runs on completion."""
         result: Future[S] = new_future()
         context = copy_context()

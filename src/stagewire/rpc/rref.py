@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from contextlib import suppress
 from sys import is_finalizing
-from typing import TYPE_CHECKING, Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self
 
 from stagewire._native import Handle
 from stagewire.errors import CallTimeoutError, ClosedError, PeerDiedError, StagewireError
@@ -21,7 +21,6 @@ from stagewire.transport.group import Member, Peer
 if TYPE_CHECKING:
     from stagewire.rpc.runtime import Runtime
 
-T = TypeVar("T")
 
 _STALE = "this RRef belongs to a group that has been shut down; make it again in the new one"
 

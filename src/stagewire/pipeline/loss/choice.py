@@ -30,6 +30,9 @@ from stagewire.pipeline.loss.rows import Mixing, mixing_rows
 from stagewire.pipeline.microbatch import Batch, Call
 from stagewire.pipeline.ready import AnyBatch, ReadyBatch
 
+# A string argument is part of a call's form, so one that never repeats makes new forms for ever.
+_FORMS_KEPT = 1024
+
 
 class Traits(NamedTuple):
     """What the model's modules say about it."""
@@ -53,8 +56,9 @@ class Loss:
         self._traits = traits or Traits()
         if loss_fn is not None and not callable(loss_fn):
             raise TypeError(f"loss_fn must be callable, not {loss_fn!r}")
-        if isinstance(loss_fn, type) and issubclass(loss_fn, nn.Module):
-            raise TypeError(f"loss_fn is a class; pass an instance, as in {loss_fn.__name__}()")
+        given: object = loss_fn
+        if isinstance(given, type) and issubclass(given, nn.Module):
+            raise TypeError(f"loss_fn is a class; pass an instance, as in {given.__name__}()")
         self._normalizer = parse_normalizer(normalizer)
         self._gather = gather or alone
         self._notices = Notices()
@@ -83,6 +87,8 @@ class Loss:
             is_needed = self._declared(batch) is None
         if not is_needed or not batch.sizes or (form := batch.form()) in self._findings:
             return []
+        if len(self._findings) == _FORMS_KEPT:
+            del self._findings[next(iter(self._findings))]
         self._findings[form] = Findings()
         return [batch.call_on(rows) for rows in probe_rows(batch)]
 

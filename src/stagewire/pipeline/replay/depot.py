@@ -96,4 +96,4 @@ class Depot:
                         streams.send(peer, self._find(Ticket(*ticket), number), Tag.ANSWERS)
         except Exception:
             failure = traceback.format_exc()
-            self._group.close(f"stage {self._group.stage} could not send a tensor:\n{failure}")
+            self._group.close(f"{self._group.name} could not send a tensor:\n{failure}")
