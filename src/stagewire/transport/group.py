@@ -61,6 +61,8 @@ class Group:
         self.by_name: dict[str, Peer] = {}
         self.by_id: dict[int, Peer] = {}
         self.by_link: dict[int, Peer] = {}
+        # Two workers link only once. After a loss, each has closed its accounts with the other.
+        self.ever_linked: set[int] = set()
         self.adding = threading.Lock()  # held while a link exists that `by_link` lacks
         self._arrivals = threading.Condition()
         self.on_close: list[Callable[[], None]] = []
@@ -82,6 +84,7 @@ class Group:
         for old in self.by_rank.get(member.rank), self.by_name.get(member.name):
             if old and member.name:
                 self._unlist(old)
+        self.ever_linked.add(member.id)
         self.by_link[choice.link.key] = self.by_id[member.id] = peer
         self.by_rank[member.rank] = self.by_name[member.name] = peer
         with self._arrivals:

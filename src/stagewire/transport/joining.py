@@ -198,10 +198,12 @@ class _Joining:
             raise JoinError(f"{self._group.me} lost rank 0 before the group had formed") from None
         if isinstance(answer, str):
             raise JoinError(answer)
+        if not isinstance(answer, list) or not answer:
+            raise JoinError("rank 0 answered with a malformed record")
         first, *others = map(_Card.parse, answer)
         self._link(to_rank_0, first.member, dialled=True)
         for card in others:
-            if card.id in self._group.by_id:
+            if card.id in self._group.ever_linked:
                 continue
             try:
                 self._visit(card, card.host or host_of_rank_0)
@@ -335,6 +337,12 @@ class _Joining:
         with closing(connection):
             connection.deadline = time.monotonic() + _LONGEST_INTRODUCTION
             card = _Card.parse(connection.receive())
+            if card.id in self._group.ever_linked:
+                connection.send(
+                    f"the link between {card.member} and {self._group.me} was lost. To link them "
+                    "again, restart either one, or let it call shutdown and init_rpc"
+                )
+                return
             if self._plan.rank == 0:
                 self._await_death_of_predecessor(card)
                 present = [peer.member for peer in self._group.peers() if peer.alive]
@@ -354,12 +362,12 @@ class _Joining:
 
     def _find_each_new_rank_0(self) -> None:
         """A restarted rank 0 knows nobody, so the others introduce themselves again."""
-        pause = 0.01
+        pause, complaint = 0.01, ""
         while not self._group.closed:
             if (rank_0 := self._group.by_rank.get(0)) and rank_0.alive:
                 with suppress(StagewireError):  # an open group sends nothing with this tag
                     rank_0.link.get(_FORMED_TAG, math.inf)
-                pause = 0.01
+                pause, complaint = 0.01, ""
             try:
                 self._group.await_successor(0, rank_0, time.monotonic() + pause)  # a close ends it
                 pause = min(pause * 1.5, 0.5)
@@ -367,5 +375,6 @@ class _Joining:
                 with suppress(OSError), closing(self._meeting.find(self._deadline)) as connection:
                     self._introduce(connection)
             except StagewireError as error:
-                if not self._group.closed:
+                if not self._group.closed and str(error) != complaint:
+                    complaint = str(error)
                     _log.warning("%s could not rejoin rank 0: %s", self._group.me, error)
