@@ -3,6 +3,10 @@ import pytest
 from tests.transport.peers import ROUTES, pair_on, reserved_address
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "unsanitized: `make sanitize` leaves it out")
+
+
 @pytest.fixture(scope="module", params=ROUTES)
 def pair(request):
     """Two ranks in this process, once on each route. A module's tests share them."""

@@ -32,6 +32,7 @@ _SIZE = 32  # of a nonce, and of a proof
 ANSWER_SIZE = len(KNOCK) + 3 * _SIZE
 _WELCOME, _WRONG_SECRET, _WRONG_JOB = b"+", b"s", b"j"
 _LONGEST_RECORD = 16 << 20
+_MOST_WORKERS = 1 << 16
 
 
 class TorchStoreFoundError(ConnectionError):
@@ -71,7 +72,8 @@ class Connection:
         if size > _LONGEST_RECORD:
             raise JoinError(f"a peer sent a record of {size} bytes; the limit is 16 MiB")
         try:
-            return msgpack.unpackb(self.read(size))
+            # A list takes its room at once, however few of its members follow.
+            return msgpack.unpackb(self.read(size), max_array_len=_MOST_WORKERS, max_map_len=0)
         except ValueError:
             raise JoinError("a peer sent a record that is not valid msgpack") from None
 

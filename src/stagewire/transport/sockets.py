@@ -2,6 +2,7 @@
 
 import ipaddress
 import os
+import resource
 import select
 import socket
 import time
@@ -12,6 +13,8 @@ from stagewire.transport.handshake import ANSWER_SIZE, Challenge, Connection, Cr
 
 # Past this many strangers the oldest is dropped, so idle ones cannot keep real peers out.
 _MOST_STRANGERS = 128
+# Nor may more than a few of them take the process's last descriptors, which a link needs.
+_FEW_STRANGERS, _RESERVED_DESCRIPTORS = 8, 32
 _LONGEST_CONNECT = 10.0
 
 _listeners: "weakref.WeakSet[Listener]" = weakref.WeakSet()
@@ -107,6 +110,11 @@ class Listener:
             sock, _ = self._socket.accept()
         except (BlockingIOError, ConnectionError):
             return
+        # A new descriptor has the lowest free number, so a high one means that few are left.
+        left = resource.getrlimit(resource.RLIMIT_NOFILE)[0] - sock.fileno()
+        if left < _RESERVED_DESCRIPTORS:
+            for fd in list(self._strangers)[:-_FEW_STRANGERS]:
+                self._drop(fd)
         sock.setblocking(False)
         challenge = Challenge(self._credentials)
         self._strangers[sock.fileno()] = sock, challenge
