@@ -28,4 +28,11 @@ nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS ${python_sources})
 target_link_libraries(_native PRIVATE stagewire_core)
 target_compile_options(_native PRIVATE ${warnings})
 
+# tests/fuzz/run builds this, with the compiler and flags that it needs.
+if(CMAKE_CXX_FLAGS MATCHES "fuzzer-no-link")
+  add_executable(fuzz_reader tests/fuzz/reader.cpp)
+  target_link_libraries(fuzz_reader PRIVATE stagewire_core -fsanitize=fuzzer)
+  target_compile_options(fuzz_reader PRIVATE ${warnings})
+endif()
+
 install(TARGETS _native LIBRARY DESTINATION stagewire)

@@ -6,6 +6,8 @@ from pathlib import Path
 
 from stagewire.errors import StagewireError
 
+MALFORMED = ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError
+"""What code that expects one shape of JSON raises when it meets another."""
 _SHOWN = 4
 
 

@@ -6,13 +6,14 @@ import zlib
 from pathlib import Path
 from typing import Any, TypedDict, cast
 
-from stagewire.checkpoints.errors import CheckpointError, trying_to
+from stagewire.checkpoints.errors import MALFORMED, CheckpointError, trying_to
 from stagewire.checkpoints.tensor_file import Seal
 
 MANIFEST = "stagewire.json"
 VERSION = 1
 FOLDER = re.compile(r"stagewire-[0-9a-f]{16}")
 """The name of one save's folder. Nothing else in a directory is ever swept away."""
+_FILE = re.compile(r"[^/\0\ud800-\udfff]{1,255}")
 
 
 class NewerFormatError(CheckpointError):
@@ -58,15 +59,32 @@ def read_manifest(directory: Path) -> Manifest:
                 f"Stagewire reads up to version {VERSION}: upgrade Stagewire"
             )
         intact = manifest.pop("checksum") == _checksum(manifest)
-        names = [name for item in manifest["items"].values() for name in item["files"]]
-        inside = FOLDER.fullmatch(manifest["folder"]) and not any("/" in name for name in names)
-    except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
+        names = [name for item in manifest["items"].values() for name in _files_of(item)]
+        inside = FOLDER.fullmatch(manifest["folder"]) and all(map(_FILE.fullmatch, names))
+    except MALFORMED:
         raise CheckpointError(f"{path} is damaged: it is not a whole manifest") from None
     if not intact:
         raise CheckpointError(f"{path} is damaged: it does not match its checksum")
     if not inside:
         raise CheckpointError(f"{path} is damaged: it names files outside the checkpoint")
     return cast(Manifest, manifest)
+
+
+def _files_of(item: Any) -> list[str]:
+    """Raises `ValueError` for anything but an `Item`."""
+    match item:
+        case {"kind": str(), "about": dict(), "entries": dict(), "files": dict(files)} if all(
+            map(_is_seal, files.values())
+        ):
+            return list(files)
+    raise ValueError("not an item")
+
+
+def _is_seal(seal: Any) -> bool:
+    match seal:
+        case {"size": int(), "header": int(), "tensors": dict(checksums)}:
+            return all(isinstance(checksum, int) for checksum in checksums.values())
+    return False
 
 
 def _checksum(manifest: Manifest) -> int:

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, TypedDict, TypeVar
 
-from stagewire.checkpoints.errors import CheckpointError, some, trying_to
+from stagewire.checkpoints.errors import MALFORMED, CheckpointError, some, trying_to
 
 _T = TypeVar("_T")
 _R = TypeVar("_R")
@@ -35,6 +35,7 @@ _THREADS = 4
 _PIECE = 1 << 20  # Stays in the cache between being summed and being copied.
 _FLUSH = 8 * _PIECE
 _LONGEST_HEADER = 100_000_000  # safetensors' own limit.
+_MOST_DIMENSIONS = 1024
 
 
 class Array(NamedTuple):
@@ -186,6 +187,8 @@ class TensorFile:
         length = int.from_bytes(prefix, "little")
         if length > _LONGEST_HEADER:
             raise invalid
+        if 8 + length > size:
+            raise self.damaged("it is truncated")
         text = bytearray(length)
         self.read_into(memoryview(text), 8)
         if seal and zlib.crc32(prefix + text) != seal["header"]:
@@ -199,7 +202,10 @@ class TensorFile:
                 dtype, shape, (start, end) = row["dtype"], tuple(row["shape"]), row["data_offsets"]
                 if dtype not in ITEM_SIZES:
                     raise CheckpointError(f"{self.path} holds {dtype!r} tensors, an unknown type")
-                if not all(isinstance(n, int) and n >= 0 for n in (start, end, *shape)):
+                if not all(type(n) is int and 0 <= n < 2**63 for n in (start, end, *shape)):
+                    raise invalid
+                # An empty tensor has strides too, which must not overflow.
+                if len(shape) > _MOST_DIMENSIONS or math.prod(filter(None, shape)) >= 2**60:
                     raise invalid
                 if end - start != math.prod(shape) * ITEM_SIZES[dtype]:
                     raise invalid
@@ -208,6 +214,8 @@ class TensorFile:
                 place = 8 + length + start, end - start
                 checksum = seal["tensors"][name] if seal else None
                 tensors[name] = Stored(self, name, dtype, shape, *place, checksum)
-        except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
+        except MALFORMED:
             raise invalid from None
+        if seal and (lacking := seal["tensors"].keys() - tensors.keys()):
+            raise self.damaged(f"it lacks {some(sorted(lacking))}")
         return tensors

@@ -1,7 +1,8 @@
 """torch's tensors in a checkpoint, written from and read into their own memory."""
 
 import ctypes
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -9,11 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stagewire.checkpoints.errors import CheckpointError
+from stagewire.checkpoints.errors import MALFORMED, CheckpointError, some
 from stagewire.checkpoints.reading import Checkpoint
 from stagewire.checkpoints.tensor_file import Array, Stored
 from stagewire.checkpoints.values import decode, encode, tensors_in
 from stagewire.checkpoints.writing import Entry
+from stagewire.errors import StagewireError
 
 DTYPES = {
     "BOOL": torch.bool,
@@ -142,13 +144,14 @@ class ItemReader:
 
     def tensors(self, entry: str) -> list[Stored]:
         """What must be verified before the entry is read."""
-        return [self._find(name) for name in tensors_in(self.entries[entry])]
+        with self._reading(entry) as value:
+            return [self._find(name) for name in tensors_in(value)]
 
     def stored(self, entry: str) -> Stored | None:
         """The entry, if it is one plain tensor."""
-        value = self.entries[entry]
-        plain = isinstance(value, dict) and "tensor" in value
-        return self._find(value["tensor"]) if plain else None
+        with self._reading(entry) as value:
+            plain = isinstance(value, dict) and "tensor" in value
+            return self._find(value["tensor"]) if plain else None
 
     def read(self, entry: str) -> Any:
         builders: dict[str, Callable[[Any], Any]] = {
@@ -162,10 +165,24 @@ class ItemReader:
             "dtype": lambda name: getattr(torch, name),
             "device": torch.device,
         }
-        return decode(self.entries[entry], builders)
+        with self._reading(entry) as value:
+            return decode(value, builders)
 
     def read_verified(self, entry: str) -> Any:
         """For small values, which are needed before anything may change."""
         for stored in self.tensors(entry):
             stored.verify()
         return self.read(entry)
+
+    @contextmanager
+    def _reading(self, entry: str) -> Iterator[Any]:
+        """Names the entry, if it describes nothing that Python or torch can build."""
+        value = self.entries[entry]
+        try:
+            yield value
+        except StagewireError:
+            raise
+        except (*MALFORMED, RuntimeError) as error:
+            raise CheckpointError(
+                f"cannot read {some([entry])} from {self.directory}: {error!r}"
+            ) from error
