@@ -36,6 +36,18 @@ format: build
 bench: build
 	$(BIN)/python -m benchmarks
 
+# docs/testing.md describes these three.
+.PHONY: sanitize fuzz soak
+sanitize: build
+	tests/sanitize/run address $(or $(TESTS),tests/transport tests/fuzz/test_frames.py)
+	tests/sanitize/run thread $(or $(TESTS),tests/transport)
+
+fuzz: build
+	tests/fuzz/run $(or $(SECONDS_EACH),60)
+
+soak: build
+	$(BIN)/python -u -m tests.soak --minutes $(or $(MINUTES),20) $(if $(SEED),--seed $(SEED))
+
 # Needs a card, and a $(PYTHON) that has torch for CUDA, pytest and the build tools. Works offline.
 .PHONY: test-gpu
 test-gpu:
