@@ -9,7 +9,6 @@ import argparse
 import os
 import secrets
 import signal
-import statistics
 import time
 from collections import Counter
 from contextlib import closing
@@ -17,19 +16,19 @@ from random import Random
 
 import psutil
 
-from tests.jobs import Job, results
+from tests.jobs import Process, results
 from tests.soak.board import FINISH, LOOPS, PEER_TIMEOUT, RANKS, RUSH, STROLL, VICTIMS, Board
 from tests.soak.worker import work
-from tests.transport.peers import address_of
+from tests.transport.peers import reserved_address
 
 PATIENCE = 60
-# How far a long-lived worker may grow between the run's second quarter and its last.
+# How far a long-lived worker's least use may rise between the run's second quarter and its last.
 ALLOWANCES = {"private MiB": 8, "shared MiB": 16, "threads": 4, "descriptors": 4, "mappings": 40}
 
 
 class Soak:
-    def __init__(self, job, pipeline_address, seed):
-        self.job, self.pipeline_address, self.random = job, pipeline_address, Random(seed)
+    def __init__(self, addresses, seed):
+        self.addresses, self.random = addresses, Random(seed)
         self.board = Board()
         self.workers = {}
         self.faults = Counter()
@@ -57,8 +56,12 @@ class Soak:
     def start(self, rank):
         # Rank 3 stands for another host.
         env = {"STAGEWIRE_CHANNELS": "tcp"} if rank == 3 else {}
-        arguments = self.board, rank, self.random.getrandbits(64), self.pipeline_address
-        self.workers[rank] = self.job.start(work, *arguments, env=env)
+        arguments = self.board, rank, self.random.getrandbits(64), *self.addresses
+        self.workers[rank] = Process(os.environ | env, work, arguments)
+
+    def close(self):
+        for worker in self.workers.values():
+            worker.close()
 
     def strike(self, rank, number):
         self.workers[rank].signal(number)
@@ -124,8 +127,8 @@ class Soak:
             quarter = len(samples) // 4
             for name, allowance in ALLOWANCES.items():
                 values = [sample[name] for sample in samples]
-                early = statistics.median_low(values[quarter : 2 * quarter + 1])
-                late = statistics.median_low(values[3 * quarter :])
+                early = min(values[quarter : 2 * quarter + 1])
+                late = min(values[3 * quarter :])
                 print(line := f"rank {rank}: {name} went from {early} to {late}")
                 if late > early + allowance:
                     grown.append(line)
@@ -152,8 +155,11 @@ def main():
     options = parser.parse_args()
     print(f"seed {options.seed}")
     os.environ.update(STAGEWIRE_SECRET=secrets.token_hex(), OMP_NUM_THREADS="1")
-    with closing(Job()) as job, closing(Job()) as pipeline:
-        soak = Soak(job, address_of(pipeline), options.seed)
+    with (
+        reserved_address() as for_calls,
+        reserved_address() as for_pipelines,
+        closing(Soak((for_calls, for_pipelines), options.seed)) as soak,
+    ):
         soak.run(60 * options.minutes)
     print(f"{sum(soak.board.rounds.read().values())} rounds were right, with {dict(soak.faults)}")
     soak.check_flat()

@@ -3,6 +3,7 @@
 Calls have no timeout, so that a lost reply shows as a hang.
 """
 
+import ctypes
 import faulthandler
 import gc
 import logging
@@ -24,22 +25,17 @@ from tests.soak.training import train
 LOSSES = PeerError, UnknownWorkerError, ValueGoneError
 
 
-def work(board, rank, seed, address):
+def work(board, rank, seed, for_calls, for_pipelines):
     faulthandler.register(signal.SIGUSR1)
     gc.freeze()
     logging.disable()  # every fault fails calls that nobody reads
-    join(f"w{rank}", rank, rpc_timeout=0, peer_timeout=PEER_TIMEOUT)
+    join(f"w{rank}", rank, init_method=for_calls, rpc_timeout=0, peer_timeout=PEER_TIMEOUT)
     eventually(lambda: {each.id for each in rpc.get_worker_infos()} >= {*RANKS} - {*VICTIMS})
-    worker = Worker(board, rank, address)
-    threads = [
-        threading.Thread(target=worker.run, args=(loop, Random(f"{seed} {rank} {loop}")))
-        for loop in (*RANKS, PIPELINE)
-    ]
-    for thread in threads:
-        thread.start()
-    for thread in threads:
-        thread.join()
-    eventually(lambda: all(board.finished.read().values()))
+    worker = Worker(board, rank, for_pipelines)
+    for loop in *RANKS, PIPELINE:
+        threading.Thread(target=worker.run, args=(loop, Random(f"{seed} {loop}"))).start()
+    while not all(board.finished.read().values()):
+        tidy()
     await_no_rrefs()
     rpc.shutdown()
 
@@ -48,8 +44,14 @@ def await_no_rrefs():
     deadline = time.monotonic() + PATIENCE
     while any((left := rpc.stats()["rrefs"]).values()):
         assert time.monotonic() < deadline, f"RRefs were never freed: {left}"
-        gc.collect()  # a traceback can be part of a cycle
-        time.sleep(0.5)
+        tidy()
+
+
+def tidy():
+    """What the collector and malloc merely have not given back yet is no leak."""
+    time.sleep(1)
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
 
 
 class Worker:
