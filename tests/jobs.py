@@ -17,9 +17,7 @@ import cloudpickle
 from stagewire import rpc
 
 context = multiprocessing.get_context("forkserver")
-context.set_forkserver_preload(
-    ["pytest", "numpy", "torch", "torch._dynamo", "stagewire.rpc", "stagewire.pipeline"]
-)
+context.set_forkserver_preload(["tests.preloaded"])
 
 PATIENCE = 60
 

@@ -112,7 +112,7 @@ def test_stock_ddp_trains_across_a_restart(launch):
     job = launch(
         "--nproc-per-node 2 --max-restarts 1",
         """
-        import torch, torch.distributed as dist
+        import torch.distributed as dist
         dist.init_process_group("gloo")
         if GENERATION == 0:
             dist.barrier()
@@ -123,6 +123,7 @@ def test_stock_ddp_trains_across_a_restart(launch):
         dist.barrier()
         dist.destroy_process_group()
         """,
+        imports="torch",
         env={"GLOO_SOCKET_IFNAME": "lo"},
     )
     assert job.finish() == 0, job.errors
@@ -205,6 +206,8 @@ def test_on_one_node_the_agent_imports_neither_torch_nor_grpc():
         (["--help"], 0, "run "),
         (["run", "-h"], 0, "--nproc-per-node N"),
         ([], 2, "a command is needed"),
+        (["rnu", "train.py"], 2, "did you mean run?"),
+        (["help"], 0, "--version"),
         (["train.py"], 2, "use `stagewire run`"),
         (["run", "--nnodes=1:2", "x.py"], 2, "a place to meet"),
         *(([name, "-h"], 0, f"usage: stagewire {name}") for name in OTHER_COMMANDS),
