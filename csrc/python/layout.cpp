@@ -61,14 +61,17 @@ Layout::Layout(Cursor& records, size_t size) : head(records.get<Head>()) {
     shape[axis] = records.get<int64_t>();
     strides[axis] = records.get<int64_t>();
     require(shape[axis] >= 0 && strides[axis] >= 0, "an array has a negative size or stride");
-    int64_t reach;
+    // The libraries multiply these out even for an empty array, or an axis of one element.
+    const int64_t count = std::max<int64_t>(shape[axis], 1);
+    int64_t step, reach;
     empty |= !shape[axis];
-    overflow |= __builtin_mul_overflow(bytes, shape[axis], &bytes) ||
-                __builtin_mul_overflow(shape[axis] - 1, strides[axis], &reach) ||
+    overflow |= __builtin_mul_overflow(bytes, count, &bytes) ||
+                __builtin_mul_overflow(strides[axis], item, &step) ||
+                __builtin_mul_overflow(count - 1, strides[axis], &reach) ||
                 __builtin_add_overflow(last, reach, &last);
   }
   const bool fits =
-      empty ? !size : item && !overflow && size_t(bytes) == size && last < bytes / item;
+      item && !overflow && (empty ? !size : size_t(bytes) == size && last < bytes / item);
   require(fits, "an array's shape does not match its bytes");
 }
 

@@ -125,6 +125,7 @@ PAYLOADS = {
     "negative size": array([(-8, 1), (-1, 1)], 8),
     "size that wraps": array([(2**62, 0), (4, 0)], 0),
     "reach that wraps": array([(5, 2**62)], 5),
+    "step that wraps": array([(1, 2**62)], 4, dtype=(2, 32, 1)),
     "too many dimensions": array([(1, 1)] * 65, 1),
     "unknown library": array([(8, 1)], 8, library=2),
     "gradient of integers": array([(8, 1)], 8, library=0, requires_grad=1),
