@@ -24,7 +24,8 @@ VALUES = [
 
 @pytest.fixture(scope="module")
 def endpoint():
-    return Endpoint(1, 2 * PATIENCE)
+    yield (endpoint := Endpoint(1, 2 * PATIENCE))
+    endpoint.retire()  # `next_task` made this thread one of its workers
 
 
 @contextmanager
