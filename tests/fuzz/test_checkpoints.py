@@ -5,6 +5,7 @@ them right again, as a program with a bug would.
 """
 
 import json
+import resource
 import zlib
 from contextlib import closing
 
@@ -18,8 +19,19 @@ from stagewire.checkpoints.tensor_file import TensorFile
 from stagewire.checkpoints.torch_values import read_tensor
 from tests.checkpoints.test_format import load, save
 from tests.fuzz.mutations import fuzz, mutate, mutate_tree
+from tests.transport.peers import MIB, memory
 
-pytestmark = pytest.mark.filterwarnings("ignore:Sparse CS. tensor support")
+# torch and NumPy only warn of some odd values.
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+@pytest.fixture(autouse=True)
+def capped_memory():
+    """A compressed sparse tensor takes memory for each of its rows, however empty they are."""
+    limits = resource.getrlimit(resource.RLIMIT_DATA)
+    resource.setrlimit(resource.RLIMIT_DATA, (memory("VmData") + 512 * MIB, limits[1]))
+    yield
+    resource.setrlimit(resource.RLIMIT_DATA, limits)
 
 
 @pytest.fixture

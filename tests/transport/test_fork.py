@@ -165,6 +165,7 @@ def fork_with_a_hoard():
         assert mappings() < 5000
 
 
+@pytest.mark.unsanitized
 def test_forking_with_a_hoard_stays_within_the_limit_on_mappings(job):
     job.start(fork_with_a_hoard).result()
 

@@ -65,6 +65,7 @@ def hold(route, rounds, count, size):
     ("route", "rounds", "count", "size"),
     [("shm", 100, 10_000, 4), ("shm", 70, 1000, mmap.PAGESIZE), ("tcp4", 70, 1000, mmap.PAGESIZE)],
 )
+@pytest.mark.unsanitized
 def test_hoarding_exhausts_no_descriptors_or_mappings(job, route, rounds, count, size):
     more_descriptors, more_mappings = job.start(hold, route, rounds, count, size).result()
     assert more_descriptors == 0
@@ -80,6 +81,7 @@ def keep_every_other():
     return mappings() - before
 
 
+@pytest.mark.unsanitized
 def test_a_hoard_with_gaps_does_not_take_a_mapping_for_each_tensor(job):
     assert job.start(keep_every_other).result() < 5000
 
@@ -101,6 +103,7 @@ def reuse_then_idle(route):
         return busy
 
 
+@pytest.mark.unsanitized
 def test_pools_reuse_blocks_and_give_them_back_when_idle(job):
     # Side by side, since the pools wait for five seconds.
     for process in [job.start(reuse_then_idle, route) for route in ("shm", "tcp4")]:
@@ -116,6 +119,7 @@ def free_more_than_the_pools_keep():
         return pool_use()["cached_bytes"], shared_bytes()
 
 
+@pytest.mark.unsanitized
 def test_pools_keep_at_most_two_gibibytes(job):
     assert max(job.start(free_more_than_the_pools_keep).result()) <= 2048 * MIB
 
@@ -134,6 +138,7 @@ def peak_of_one_transfer(rank, size):
     return memory("VmHWM") - before
 
 
+@pytest.mark.unsanitized
 def test_a_transfer_costs_each_side_at_most_one_copy(job, channel):
     assert max(job.run(peak_of_one_transfer, 2, 128 * MIB)) < 150 * MIB
 

@@ -204,6 +204,7 @@ def test_a_tensor_without_memory_is_refused(pair):
 
 
 @pytest.mark.parametrize("route", ["shm", "tcp4"])
+@pytest.mark.unsanitized
 def test_a_tensor_over_four_gibibytes(route):
     size = 4096 * MIB + 4099
     with open("/proc/meminfo") as info:

@@ -203,6 +203,8 @@ class _Joining:
         if not isinstance(answer, list) or not answer:
             raise JoinError("rank 0 answered with a malformed record")
         first, *others = map(_Card.parse, answer)
+        if first.rank:
+            raise JoinError(f"{first.member} answered in place of rank 0")
         self._link(to_rank_0, first.member, dialled=True)
         for card in others:
             if card.id in self._group.ever_linked:
