@@ -107,7 +107,15 @@ class Keepsakes:
         self._held.append((x, rref.to_here(), rref))
 
     def check_one(self, random):
-        if len(self._held) > 16:
-            x, received, rref = self._held.pop(random.randrange(len(self._held)))
+        if self._held:
+            x, received, rref = self._held[place := random.randrange(len(self._held))]
             check(received, -x)
             check(rref.to_here(), -x)
+            if len(self._held) > 16:
+                del self._held[place]
+
+    def check_and_drop_all(self):
+        """After a loss: an RRef keeps the descriptors of its link, even if that has failed."""
+        while self._held:
+            x, received, _ = self._held.pop()
+            check(received, -x)

@@ -12,7 +12,6 @@ import signal
 import threading
 import time
 import traceback
-from contextlib import suppress
 from random import Random
 
 from stagewire import rpc
@@ -80,8 +79,12 @@ class Worker:
                     raise
                 self.board.errors.add(self.rank, peer)
                 time.sleep(0.02)
-            with suppress(() if {self.rank, peer}.isdisjoint(VICTIMS) else LOSSES):
+            try:
                 keepsakes.check_one(random)
+            except LOSSES:
+                if {self.rank, peer}.isdisjoint(VICTIMS):
+                    raise
+                keepsakes.check_and_drop_all()
             self.rest(random.uniform(0, 0.5))
 
     def train(self, random):

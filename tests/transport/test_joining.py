@@ -236,6 +236,7 @@ def join_with_few_descriptors(spare):
 
 
 @pytest.mark.parametrize("spare", [0, 2, 4, 6])
+@pytest.mark.unsanitized  # the check of an object's type opens a pipe
 def test_a_low_descriptor_limit_is_named(job, spare):
     for rank in 1, 2, 3:
         job.start(join, rank, 4)
