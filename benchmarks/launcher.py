@@ -14,7 +14,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from benchmarks.harness import duration, show, verdict
-from stagewire.elastic.ports import reserve_port
+from stagewire.elastic.agent.ports import reserve_port
 
 LAUNCHERS = {
     "torchrun": [sys.executable, "-m", "torch.distributed.run"],

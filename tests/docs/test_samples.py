@@ -9,7 +9,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from stagewire.elastic.ports import reserve_port
+from stagewire.elastic.agent.ports import reserve_port
 from stagewire.launcher.run import parse_job
 from tests.docs.pages import ROOT, blocks
 from tests.docs.preludes import SCENES

@@ -18,8 +18,8 @@ from stagewire.elastic.options import Program, WorkerOptions
 # passes bytes between the two.
 RELAY = """
 import select, socket, sys, tempfile
-from stagewire.elastic.clock import Deadline
-from stagewire.elastic.keeper import start_keeper
+from stagewire.elastic.system.clock import Deadline
+from stagewire.elastic.keeper.keeper import start_keeper
 exec(sys.argv[2])
 test = socket.socket(fileno=int(sys.argv[1]))
 test.set_inheritable(False)

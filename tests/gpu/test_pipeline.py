@@ -13,7 +13,8 @@ from torch import nn
 from torch.nn import functional as F
 
 from stagewire.errors import PeerError
-from stagewire.pipeline import Pipeline, collective, load_checkpoint, tied
+from stagewire.pipeline import Pipeline, load_checkpoint
+from stagewire.pipeline.gradients import collective, tied
 from stagewire.pipeline.skip import pop, skippable, stash
 from tests.gpu.kits import Stall
 from tests.gpu.sessions import Session

@@ -12,7 +12,7 @@ from contextlib import ExitStack, suppress
 
 import pytest
 
-from stagewire.elastic.ports import reserve_port
+from stagewire.elastic.agent.ports import reserve_port
 from stagewire.linux import open_pidfd
 
 STAGEWIRE = [sys.executable, "-m", "stagewire"]

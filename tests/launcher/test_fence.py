@@ -74,7 +74,7 @@ def test_the_lease_is_enforced_while_the_keeper_waits_for_a_disk(launch, meeting
     flags = f"{meeting} {PATIENT} --restart worker --max-restarts 1 --nproc-per-node 2 --cold"
     stalling = """if True:
         import os, sys
-        from stagewire.elastic.generation import Generation
+        from stagewire.elastic.keeper.generation import Generation
         from stagewire.launcher.cli import main
         Generation.replace = lambda *_: (os.write(2, b"stalled\\n"), os.read(os.pipe()[0], 1))
         sys.exit(main(["run", *sys.argv[1:]]))

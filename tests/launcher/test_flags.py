@@ -8,7 +8,7 @@ import pytest
 
 from stagewire.elastic.job import LaunchError
 from stagewire.elastic.options import Program
-from stagewire.elastic.signals import STOP_SIGNALS
+from stagewire.elastic.system.signals import STOP_SIGNALS
 from stagewire.errors import SettingError
 from stagewire.launcher.flags import UsageError
 from stagewire.launcher.run import parse_job

@@ -5,9 +5,9 @@ from contextlib import closing, contextmanager
 import torch
 from torch import nn
 
-from stagewire.pipeline.gradients import Gradients
+from stagewire.pipeline.gradients.gradients import Gradients
 from stagewire.pipeline.group import Group
-from stagewire.pipeline.weight import Weight
+from stagewire.pipeline.model.weight import Weight
 
 
 class Stage:

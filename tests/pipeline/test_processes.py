@@ -15,7 +15,7 @@ import torch.fx.experimental.symbolic_shapes  # Each rank would, in its first ba
 from torch import nn
 from torch.nn import functional as F
 
-from stagewire.elastic.ports import reserve_port
+from stagewire.elastic.agent.ports import reserve_port
 from stagewire.errors import PeerError
 from stagewire.pipeline import Pipeline
 

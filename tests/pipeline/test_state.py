@@ -8,9 +8,10 @@ from torch import nn
 from torch.nn import functional as F
 from torch.testing import assert_close
 
-from stagewire.pipeline import CheckpointError, Pipeline, PipelineError, exports, load_checkpoint
+from stagewire.pipeline import CheckpointError, Pipeline, PipelineError, load_checkpoint
+from stagewire.pipeline.storage import exports
+from tests.pipeline.batches.test_batches import Net
 from tests.pipeline.ranks import assert_matches_unsplit, mlp, on_pipeline, on_ranks, regression
-from tests.pipeline.test_batches import Net
 
 
 def step(model, x, y, loss_fn=F.mse_loss, **options):

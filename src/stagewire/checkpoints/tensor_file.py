@@ -17,7 +17,6 @@ from typing import NamedTuple, TypedDict
 
 from stagewire.checkpoints.errors import MALFORMED, CheckpointError, some, trying_to
 
-
 ITEM_SIZES = {
     name: size
     for size, names in {

@@ -5,7 +5,7 @@ from typing import Literal
 
 from stagewire.elastic.options import Program, WorkerOptions
 from stagewire.elastic.rendezvous import Settings
-from stagewire.elastic.signals import STOP_SIGNALS
+from stagewire.elastic.system.signals import STOP_SIGNALS
 from stagewire.errors import StagewireError
 
 

@@ -6,7 +6,7 @@ import sys
 from dataclasses import asdict
 from pathlib import Path
 
-from stagewire.elastic import agent
+from stagewire.elastic.agent import agent
 from stagewire.errors import SettingError, StagewireError
 from stagewire.launcher.run import parse_job
 from stagewire.linux import die_with

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 
-from stagewire.elastic.terminal import say
+from stagewire.elastic.output.terminal import say
 from stagewire.errors import SettingError, StagewireError
 from stagewire.launcher.flags import HelpRequested, UsageError
 

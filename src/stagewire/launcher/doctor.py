@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import chain
 
-from stagewire.elastic.attempt import describe_status
+from stagewire.elastic.agent.attempt import describe_status
 from stagewire.launcher import flags, values
 from stagewire.launcher.flags import Flag
 from stagewire.launcher.probes import PROBES, Finding

@@ -4,8 +4,8 @@ import os
 import signal
 from collections.abc import Sequence
 
+from stagewire.elastic.output.terminal import say
 from stagewire.elastic.rendezvous.settings import DEFAULT_PORT, Endpoint
-from stagewire.elastic.terminal import say
 from stagewire.launcher import flags, values
 from stagewire.launcher.flags import Flag
 from stagewire.secret import REMEDY, load_secret

@@ -9,8 +9,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from stagewire.elastic import agent
-from stagewire.elastic.environment import visible_devices
+from stagewire.elastic.agent import agent
+from stagewire.elastic.agent.environment import visible_devices
 from stagewire.elastic.job import Job, LaunchError
 from stagewire.elastic.options import Output, Program, WorkerOptions
 from stagewire.elastic.rendezvous import Settings, parse_settings

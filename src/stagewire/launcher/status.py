@@ -5,10 +5,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
-from stagewire.elastic import summary
-from stagewire.elastic.inspection import ask_agents
+from stagewire.elastic.agent import summary
+from stagewire.elastic.agent.inspection import ask_agents
+from stagewire.elastic.output.terminal import say
 from stagewire.elastic.rendezvous import Failure, parse_settings, read_status
-from stagewire.elastic.terminal import say
 from stagewire.launcher import flags, values
 from stagewire.launcher.flags import Flag
 from stagewire.launcher.run_flags import MEETING_FLAGS

@@ -7,8 +7,8 @@ import signal
 from collections.abc import Callable
 from contextlib import suppress
 
-from stagewire.elastic.devices import cpu_count, gpu_addresses
-from stagewire.elastic.signals import STOP_SIGNALS
+from stagewire.elastic.system.devices import cpu_count, gpu_addresses
+from stagewire.elastic.system.signals import STOP_SIGNALS
 
 # No process can catch the first two, and the agent has its own use for the others.
 _NOT_FOR_STOPPING = (signal.SIGKILL, signal.SIGSTOP, signal.SIGCHLD, signal.SIGTSTP, signal.SIGCONT)

@@ -8,16 +8,16 @@ except ModuleNotFoundError as error:
 
 from stagewire.checkpoints import CheckpointError
 from stagewire.pipeline import skip
-from stagewire.pipeline.checkpoint import is_checkpointing, is_recomputing
+from stagewire.pipeline.batches.microbatch import NoChunk
+from stagewire.pipeline.batches.ready import Microbatch
+from stagewire.pipeline.classic.partition import WithDevice, partition_model
+from stagewire.pipeline.classic.pipe import Pipe
+from stagewire.pipeline.classic.profiling import balance_by_size, balance_by_time
 from stagewire.pipeline.errors import BalanceError, PipelineError, Refusal
-from stagewire.pipeline.microbatch import NoChunk
-from stagewire.pipeline.partition import WithDevice, partition_model
-from stagewire.pipeline.pipe import Pipe
 from stagewire.pipeline.pipeline import Pipeline
-from stagewire.pipeline.profiling import balance_by_size, balance_by_time
-from stagewire.pipeline.ready import Microbatch
-from stagewire.pipeline.report import Report
-from stagewire.pipeline.storage import load_checkpoint
+from stagewire.pipeline.recomputation.checkpoint import is_checkpointing, is_recomputing
+from stagewire.pipeline.reporting.report import Report
+from stagewire.pipeline.storage.storage import load_checkpoint
 
 __all__ = [
     "BalanceError",

@@ -10,24 +10,24 @@ import torch
 from torch import Tensor, nn
 
 from stagewire.checkpoints.torch_shares import Share
-from stagewire.pipeline.checkpoint import check_mode, count_checkpointed
-from stagewire.pipeline.costs import merge
-from stagewire.pipeline.devices import choose_device, making_current, move_loss
+from stagewire.pipeline.batches.ready import Microbatch
+from stagewire.pipeline.devices.devices import choose_device, making_current, move_loss
 from stagewire.pipeline.errors import Refusal
+from stagewire.pipeline.execution.stopwatch import Stopwatch
+from stagewire.pipeline.gradients.scaling import GradScaler
 from stagewire.pipeline.group import Group
-from stagewire.pipeline.hollow import refuse_torchs_clipping
-from stagewire.pipeline.layout import Wishes
+from stagewire.pipeline.layout import LayoutOptions
 from stagewire.pipeline.loss import Loss, LossFunction, Normalizer
-from stagewire.pipeline.planner import Planner
-from stagewire.pipeline.ready import Microbatch
+from stagewire.pipeline.model.hollow import refuse_torchs_clipping
+from stagewire.pipeline.recomputation.checkpoint import check_mode, count_checkpointed
 from stagewire.pipeline.rehearsal import traits_of
-from stagewire.pipeline.report import Report, make_report
+from stagewire.pipeline.reporting.report import Report, make_report
 from stagewire.pipeline.runner import Runner
-from stagewire.pipeline.scaling import GradScaler
-from stagewire.pipeline.schedule import parse_schedule
+from stagewire.pipeline.scheduling.costs import merge
+from stagewire.pipeline.scheduling.planner import Planner
+from stagewire.pipeline.scheduling.schedule import parse_schedule
 from stagewire.pipeline.stage import Stage, check_same_everywhere
-from stagewire.pipeline.stopwatch import Stopwatch
-from stagewire.pipeline.storage import Optimizers, Storage
+from stagewire.pipeline.storage.storage import Optimizers, Storage
 from stagewire.transport import Streams
 
 Path = str | os.PathLike[str]
@@ -110,8 +110,8 @@ class Pipeline:
             gather = partial(group.gather, among=group.copies_of(group.stage))
             traits = traits_of(model)
             self._loss = Loss(loss_fn, normalizer, gather if replicas > 1 else None, traits)
-            wishes = Wishes(split, sample, schedule, microbatches, memory, device)
-            self._stage = stage = Stage(model, group, wishes, weights, watch_loss=loss_fn is None)
+            options = LayoutOptions(split, sample, schedule, microbatches, memory, device)
+            self._stage = stage = Stage(model, group, options, weights, watch_loss=loss_fn is None)
             move_loss(loss_fn, device)
             self._layout = layout = stage.layout
             costs = merge([cost for _, cost in layout.runs], layout.cuts)

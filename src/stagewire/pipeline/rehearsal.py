@@ -12,10 +12,10 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 
-from stagewire.pipeline.changes import evidence, same
 from stagewire.pipeline.errors import PipelineError
-from stagewire.pipeline.hollow import Hollow
 from stagewire.pipeline.loss import Traits
+from stagewire.pipeline.model.hollow import Hollow
+from stagewire.pipeline.tensors.changes import evidence, same
 
 _GRAPH_BYTES = 256 << 20
 

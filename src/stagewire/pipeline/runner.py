@@ -12,19 +12,19 @@ from typing import Any, NamedTuple
 
 import torch
 
-from stagewire.pipeline.devices import moved
+from stagewire.pipeline.batches.microbatch import Batch, Call
+from stagewire.pipeline.batches.ready import AnyBatch, Microbatch, ReadyBatch, microbatches_in
+from stagewire.pipeline.batches.stale import Stale, Watch
+from stagewire.pipeline.devices.devices import moved
+from stagewire.pipeline.devices.randomness import derive
 from stagewire.pipeline.errors import PipelineError, Refusal
-from stagewire.pipeline.executor import Calls
+from stagewire.pipeline.execution.executor import Calls
 from stagewire.pipeline.group import Group
 from stagewire.pipeline.loss import Collector, Loss
 from stagewire.pipeline.loss.probe import MOST_ROWS
-from stagewire.pipeline.microbatch import Batch, Call
-from stagewire.pipeline.nested import take_apart_locally
-from stagewire.pipeline.randomness import derive
-from stagewire.pipeline.ready import AnyBatch, Microbatch, ReadyBatch, microbatches_in
 from stagewire.pipeline.rehearsal import coarsest_epsilon, rehearsing
 from stagewire.pipeline.stage import Stage
-from stagewire.pipeline.stale import Stale, Watch
+from stagewire.pipeline.tensors.nested import take_apart_locally
 
 
 class Work(NamedTuple):

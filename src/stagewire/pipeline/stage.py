@@ -14,19 +14,19 @@ from torch import nn
 from torch.nn.utils.parametrizations import _SpectralNorm
 from torch.nn.utils.spectral_norm import SpectralNorm
 
-from stagewire.pipeline.chunk import Chunk, SequenceChunk
-from stagewire.pipeline.devices import making_current
+from stagewire.pipeline.devices.devices import making_current
+from stagewire.pipeline.devices.randomness import drawing_from, own_random_numbers
 from stagewire.pipeline.errors import PipelineError
-from stagewire.pipeline.executor import Executor
-from stagewire.pipeline.gradients import Gradients
+from stagewire.pipeline.execution.chunk import Chunk, SequenceChunk
+from stagewire.pipeline.execution.executor import Executor
+from stagewire.pipeline.gradients.gradients import Gradients
 from stagewire.pipeline.group import Group
-from stagewire.pipeline.hollow import hollow_out
-from stagewire.pipeline.initial import give_values
-from stagewire.pipeline.layout import Layout, Wishes, lay_out
+from stagewire.pipeline.layout import Layout, LayoutOptions, lay_out
 from stagewire.pipeline.layout.layers import is_compiled
-from stagewire.pipeline.randomness import drawing_from, own_random_numbers
+from stagewire.pipeline.model.hollow import hollow_out
+from stagewire.pipeline.model.weight import Weight
 from stagewire.pipeline.replay import Relay, ReplayChunk
-from stagewire.pipeline.weight import Weight
+from stagewire.pipeline.storage.initial import give_values
 
 logger = logging.getLogger(__name__)
 
@@ -41,7 +41,7 @@ class Stage:
         self,
         model: nn.Module,
         group: Group,
-        wishes: Wishes,
+        options: LayoutOptions,
         weights: str | os.PathLike[str] | None,
         *,
         watch_loss: bool,
@@ -50,14 +50,14 @@ class Stage:
         process = _INTERPRETER, os.getpid()
         self._generator = torch.Generator() if group.gather(process).count(process) > 1 else None
         self._group = group
-        self._device = device = wishes.device
+        self._device = device = options.device
         if device.type == "cuda":
             torch.cuda.init()  # type: ignore[no-untyped-call]
         model, compile_ = _uncompiled(model)
         with making_current(device), self._own_generator():
-            layout = lay_out(model, wishes, group)
+            layout = lay_out(model, options, group)
         check_same_everywhere(group, layout.describe())
-        if group.rank == 0 and wishes.microbatches * group.replicas > 1:
+        if group.rank == 0 and options.microbatches * group.replicas > 1:
             _warn_of_state(model)
         give_values(model, layout.parameters, layout.buffers, group, weights, device)
 

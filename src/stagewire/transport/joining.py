@@ -20,11 +20,9 @@ from stagewire.addresses import is_loopback
 from stagewire.errors import JoinError, StagewireError
 from stagewire.reimport import refuse_reimport
 from stagewire.secret import load_secret
-from stagewire.transport.cards import Card as _Card
-from stagewire.transport.cards import find_conflict
+from stagewire.transport.cards import Card, find_conflict
 from stagewire.transport.channels import allowed_channels, arena_bytes, negotiate
-from stagewire.transport.fixed_group import FORMED_TAG as _FORMED_TAG
-from stagewire.transport.fixed_group import FixedGroup
+from stagewire.transport.fixed_group import FORMED_TAG, FixedGroup
 from stagewire.transport.group import Group, Member
 from stagewire.transport.handshake import Connection, Credentials
 from stagewire.transport.meeting import meeting_for
@@ -78,7 +76,7 @@ class _Joining:
         # Sockets refuse an infinite timeout.
         self._deadline = time.monotonic() + min(timeout, 1e6)
         self._next_report = time.monotonic() + _REPORT_EVERY
-        self._cards: dict[int, _Card] = {}  # rank 0's, by member id
+        self._cards: dict[int, Card] = {}  # rank 0's, by member id
 
     def run(self) -> None:
         deadline = self._deadline  # the search for a new rank 0 moves that
@@ -110,9 +108,9 @@ class _Joining:
         listening.close()
         fixed.agree_that_formed()
 
-    def _card_at(self, host: str | None, port: int) -> _Card:
+    def _card_at(self, host: str | None, port: int) -> Card:
         me = self._group.me
-        return _Card(me.name, me.rank, me.id, self._plan.world_size, host, port)
+        return Card(me.name, me.rank, me.id, self._plan.world_size, host, port)
 
     def _link(self, connection: Connection, member: Member, dialled: bool) -> None:
         group = self._group
@@ -172,7 +170,7 @@ class _Joining:
             raise JoinError(answer)
         if not isinstance(answer, list) or not answer:
             raise JoinError("rank 0 answered with a malformed record")
-        first, *others = map(_Card.parse, answer)
+        first, *others = map(Card.parse, answer)
         if first.rank:
             raise JoinError(f"{first.member} answered in place of rank 0")
         self._link(to_rank_0, first.member, dialled=True)
@@ -193,7 +191,7 @@ class _Joining:
                     "address, set STAGEWIRE_ADVERTISE for that worker"
                 ) from None
 
-    def _visit(self, card: _Card, host: str) -> None:
+    def _visit(self, card: Card, host: str) -> None:
         with closing(self._dial(host, card.port)) as connection:
             connection.send(astuple(self._card))
             self._link(connection, card.member, dialled=True)
@@ -233,7 +231,7 @@ class _Joining:
         assert connection
         with closing(connection):
             connection.deadline = time.monotonic() + _LONGEST_INTRODUCTION
-            card = _Card.parse(connection.receive())
+            card = Card.parse(connection.receive())
             if card.id in self._group.ever_linked:
                 connection.send(
                     f"the link between {card.member} and {self._group.me} was lost. To link them "
@@ -251,7 +249,7 @@ class _Joining:
                 self._cards[card.id] = card
             self._link(connection, card.member, dialled=False)
 
-    def _await_death_of_predecessor(self, card: _Card) -> None:
+    def _await_death_of_predecessor(self, card: Card) -> None:
         give_up = time.monotonic() + _LONGEST_INTRODUCTION / 2
         old = self._group.by_rank.get(card.rank) if self._plan.replaceable else None
         while old and old.alive and time.monotonic() < give_up:
@@ -263,7 +261,7 @@ class _Joining:
         while not self._group.closed:
             if (rank_0 := self._group.by_rank.get(0)) and rank_0.alive:
                 with suppress(StagewireError):  # an open group sends nothing with this tag
-                    rank_0.link.get(_FORMED_TAG, math.inf)
+                    rank_0.link.get(FORMED_TAG, math.inf)
                 pause, complaint = 0.01, ""
             try:
                 self._group.await_successor(0, rank_0, time.monotonic() + pause)  # a close ends it

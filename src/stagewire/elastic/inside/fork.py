@@ -17,7 +17,7 @@ _PR_SET_PDEATHSIG, _PR_SET_NAME, _PR_GET_NAME = 1, 15, 16
 _libc = ctypes.CDLL(None)
 
 
-class Nameplate:
+class ProcessTitle:
     """What `top` and /proc/PID/environ show, by which people tell the ranks apart."""
 
     def __init__(self) -> None:
@@ -69,7 +69,7 @@ def fork_orphans(sockets: list[int]) -> list[int] | socket.socket:
     return pids
 
 
-def become_worker(keeper: socket.socket, nameplate: Nameplate, output: dict[int, bytes]) -> None:
+def become_worker(keeper: socket.socket, title: ProcessTitle, output: dict[int, bytes]) -> None:
     """Waits until the keeper has a use for this fork."""
     _reseed()
     dial_promptly()
@@ -83,7 +83,7 @@ def become_worker(keeper: socket.socket, nameplate: Nameplate, output: dict[int,
     _libc.prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
     if os.getppid() != parent:
         os._exit(1)
-    nameplate.show_worker(variables)
+    title.show_worker(variables)
     for target, stream in enumerate(streams, 1):
         os.dup2(stream, target)
         os.close(stream)

@@ -28,7 +28,7 @@ from .plan import Files, Plan, Step, library_directories
 
 
 def serve() -> None:
-    nameplate = fork.Nameplate()
+    title = fork.ProcessTitle()
     descriptor = int(os.environ.pop(TEMPLATE_VARIABLE))
     os.set_inheritable(descriptor, False)
     keeper = socket.socket(fileno=descriptor)
@@ -44,7 +44,7 @@ def serve() -> None:
         if isinstance(forked, socket.socket):
             keeper.close()
             template.leave()
-            fork.become_worker(forked, nameplate, output)
+            fork.become_worker(forked, title, output)
             return
         wire.send(keeper, ("forked", forked))
 

@@ -10,7 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from stagewire.elastic.output.screen import Screen, Source
-from stagewire.elastic.signals import start_thread
+from stagewire.elastic.system.signals import start_thread
 
 #: Seconds that a console may take nothing at the job's end, before the log files have to do.
 CONSOLE_PATIENCE = 10.0

@@ -13,7 +13,7 @@ from string import Template
 from stagewire.elastic.options import Output, Stream
 from stagewire.elastic.output.console import Console, Feed
 from stagewire.elastic.output.screen import LONGEST_LINE, Source
-from stagewire.elastic.signals import start_thread
+from stagewire.elastic.system.signals import start_thread
 
 _NAMES = {Stream.OUT: "stdout", Stream.ERR: "stderr"}
 _APPEND = os.O_RDWR | os.O_CREAT | os.O_APPEND

@@ -11,7 +11,7 @@ from collections import deque
 from collections.abc import Callable
 
 from stagewire.elastic.output.console import CONSOLE_PATIENCE, write_some
-from stagewire.elastic.signals import start_thread
+from stagewire.elastic.system.signals import start_thread
 
 # Bytes that may wait. Beyond it the oldest go, since a job's last words say most.
 _MOST_HELD = 1 << 22

@@ -13,7 +13,6 @@ from dataclasses import replace
 from queue import Empty, SimpleQueue
 from typing import Self
 
-from stagewire.elastic import clock
 from stagewire.elastic.rendezvous import backends, routes
 from stagewire.elastic.rendezvous.codec import Codec, bounded, check_size
 from stagewire.elastic.rendezvous.events import (
@@ -43,7 +42,8 @@ from stagewire.elastic.rendezvous.store import (
     Snapshot,
     Store,
 )
-from stagewire.elastic.signals import blocked, start_thread
+from stagewire.elastic.system import clock
+from stagewire.elastic.system.signals import blocked, start_thread
 from stagewire.errors import StagewireError
 from stagewire.secret import load_secret
 

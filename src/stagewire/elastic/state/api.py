@@ -5,7 +5,7 @@ from collections.abc import Collection
 from typing import Any, Self
 
 from stagewire.elastic.state.committing import Committer, Status
-from stagewire.elastic.state.recovery import Wishes
+from stagewire.elastic.state.recovery import Options
 from stagewire.elastic.state.tracking import track
 from stagewire.elastic.state.values import Value
 from stagewire.reimport import refuse_reimport
@@ -50,8 +50,8 @@ class State:
         for name in set(per_rank) - items.keys():
             raise ValueError(f"per_rank names {name!r}, which is not one of the items")
         vars(self).update(items)
-        wishes = Wishes(path, write_every, per_rank)
-        object.__setattr__(self, "_committer", Committer(track(vars(self)), wishes))
+        options = Options(path, write_every, per_rank)
+        object.__setattr__(self, "_committer", Committer(track(vars(self)), options))
 
     def commit(self, *, every: int = 1, overhead: float | None = None) -> None:
         """Make the items' present values those that a restart resumes from. Joint.

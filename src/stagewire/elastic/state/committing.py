@@ -14,17 +14,17 @@ import torch.distributed as dist
 
 from stagewire.checkpoints import CheckpointError
 from stagewire.elastic.heartbeat import progress
+from stagewire.elastic.output.terminal import say
 from stagewire.elastic.state.background import Background
 from stagewire.elastic.state.choices import Label, Stamp
 from stagewire.elastic.state.identity import holding_for, in_use
 from stagewire.elastic.state.items import Item
 from stagewire.elastic.state.peers import Peers
-from stagewire.elastic.state.recovery import Wishes, recover
+from stagewire.elastic.state.recovery import Options, recover
 from stagewire.elastic.state.reports import Consensus, Reports
 from stagewire.elastic.state.slots import Shelf
 from stagewire.elastic.state.snapshot import Snapshots
 from stagewire.elastic.state.stopping import ExitHook, StopRequest
-from stagewire.elastic.terminal import say
 from stagewire.errors import ClosedError
 from stagewire.transport import Streams
 
@@ -44,19 +44,19 @@ class Status(NamedTuple):
 
 
 class Committer:
-    def __init__(self, items: dict[str, Item], wishes: Wishes) -> None:
+    def __init__(self, items: dict[str, Item], options: Options) -> None:
         self.items = items
         self._releases = self._is_busy = self._is_closed = False
         #: The calls of `commit` since the last one that committed.
         self._skipped = 0
         with ExitStack() as undo:
-            self._holding = undo.enter_context(holding_for(wishes.path))
+            self._holding = undo.enter_context(holding_for(options.path))
             self._shelf = shelf = Shelf(self._holding)
             undo.callback(lambda: shelf.close(self._releases))
             streams = _join()
             undo.callback(streams.close, "its State has closed")
             self._peers = peers = Peers(streams)
-            self._start = start = recover(peers, self._holding, shelf, items, wishes, undo)
+            self._start = start = recover(peers, self._holding, shelf, items, options, undo)
 
             self._snapshots = undo.enter_context(closing(Snapshots(items, shelf)))
             self._reports = Reports(streams)
@@ -75,9 +75,9 @@ class Committer:
             self._holding.defer(stop.possible)
             undo.callback(self._holding.defer, False)  # A forked child may keep the socket open.
             stop.listen()
-            self._background = Background(peers, shelf, start, wishes.write_every, stop.is_overdue)
+            self._background = Background(peers, shelf, start, options.write_every, stop.is_overdue)
             undo.callback(ExitHook(self._at_exit).cancel)
-            undo.enter_context(in_use(wishes.path))
+            undo.enter_context(in_use(options.path))
             self._resources = undo.pop_all()
 
     def commit(self, every: int, overhead: float | None) -> None:

@@ -16,8 +16,8 @@ from stagewire.checkpoints import CheckpointError
 from stagewire.checkpoints.errors import trying_to
 from stagewire.checkpoints.manifest import FOLDER, MANIFEST
 from stagewire.checkpoints.writing import LOCK, make_directory, try_lock, unlock
+from stagewire.elastic.output.terminal import say
 from stagewire.elastic.state.holder import Holding
-from stagewire.elastic.terminal import say
 
 VARIABLE = "STAGEWIRE_STATE"
 _PARENT = "stagewire-state"

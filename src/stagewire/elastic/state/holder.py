@@ -17,7 +17,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Self
 
-from stagewire.elastic.descendants import send_signal
+from stagewire.elastic.system.descendants import send_signal
 from stagewire.errors import StagewireError
 from stagewire.linux import peer_of
 

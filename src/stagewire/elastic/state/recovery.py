@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from stagewire.checkpoints import Checkpoint, CheckpointError
+from stagewire.elastic.output.terminal import say
 from stagewire.elastic.state import directory as directories
 from stagewire.elastic.state import generators
 from stagewire.elastic.state.choices import (
@@ -28,10 +29,9 @@ from stagewire.elastic.state.slots import Shelf
 from stagewire.elastic.state.sources import InMemory, OnDisk, Source
 from stagewire.elastic.state.tracking import stored_names
 from stagewire.elastic.state.values import Value
-from stagewire.elastic.terminal import say
 
 
-class Wishes(NamedTuple):
+class Options(NamedTuple):
     path: str | os.PathLike[str] | None
     write_every: float | None
     per_rank: Collection[str]
@@ -72,7 +72,7 @@ def recover(
     holding: Holding,
     shelf: Shelf,
     items: dict[str, Item],
-    wishes: Wishes,
+    options: Options,
     undo: ExitStack,
 ) -> Start:
     """Joint. `undo` lets go of the directory."""
@@ -89,10 +89,10 @@ def recover(
     nodes = [hello.node for hello in hellos]
 
     memos = [hello.memo for hello in hellos if "job" in hello.memo]
-    named = directories.named_path(wishes.path)
+    named = directories.named_path(options.path)
     job, path, token = peers.gather(_identity(memos, named))[0]
     path = named or path  # Nodes may mount it in different places.
-    directory = None if wishes.write_every is None else Directory(path, job, holding)
+    directory = None if options.write_every is None else Directory(path, job, holding)
     commits = whole_commits([hello.labels for hello in hellos])
     stamps = [label.stamp for hello in hellos for label in hello.labels]
 
@@ -105,7 +105,7 @@ def recover(
         _check_is_new(hellos, was_committed, directory, is_named=named is not None)
     holding.remember(job=job, path=str(path))
     if directory and not peers.rank and not hellos[0].memo:
-        directories.announce(path, wishes.path is not None, holding.command)
+        directories.announce(path, options.path is not None, holding.command)
 
     stamps += [record.stamp] if record else []
     epoch = 1 + max((stamp.epoch for stamp in stamps), default=0)
@@ -134,7 +134,7 @@ def recover(
             for name, mark in hellos[0].fingerprints.items()
             if all(hello.fingerprints.get(name) == mark for hello in hellos)
         ]
-        restore(peers, source, items, kinds, wishes.per_rank, alike, stamp.number)
+        restore(peers, source, items, kinds, options.per_rank, alike, stamp.number)
 
     start.stamp = first._replace(number=stamp.number)
     start.is_written = bool(record and record.stamp == stamp)

@@ -1,5 +1,5 @@
 """Cuts a model into chunks, and says which stage has each layer and each weight."""
 
-from stagewire.pipeline.layout.plan import Layout, Wishes, lay_out
+from stagewire.pipeline.layout.plan import Layout, LayoutOptions, lay_out
 
-__all__ = ["Layout", "Wishes", "lay_out"]
+__all__ = ["Layout", "LayoutOptions", "lay_out"]

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 
 from torch import Tensor, nn
 
-from stagewire.pipeline.costs import Cost
-from stagewire.pipeline.sequence import is_plain_sequence
+from stagewire.pipeline.model.sequence import is_plain_sequence
+from stagewire.pipeline.scheduling.costs import Cost
 
 
 @dataclass
@@ -29,7 +29,7 @@ class Use:
     """Set if it was seen and measured."""
 
 
-class Anatomy:
+class ModuleTree:
     """Which modules are opened."""
 
     def __init__(self, model: nn.Module, stages: int, named: Iterable[str]) -> None:

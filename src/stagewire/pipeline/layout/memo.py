@@ -10,8 +10,8 @@ import os
 from dataclasses import astuple
 from pathlib import Path
 
-from stagewire.pipeline.costs import Cost
 from stagewire.pipeline.layout.survey import Sighting
+from stagewire.pipeline.scheduling.costs import Cost
 
 
 class Memo:

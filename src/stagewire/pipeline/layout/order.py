@@ -17,8 +17,8 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from stagewire.pipeline.layout.layers import Anatomy, Use, is_row, named_children
-from stagewire.pipeline.metadata import PROPERTIES
+from stagewire.pipeline.layout.layers import ModuleTree, Use, is_row, named_children
+from stagewire.pipeline.tensors.metadata import PROPERTIES
 
 
 class _Mention(NamedTuple):
@@ -33,9 +33,9 @@ _Mentions = list["_Mention | _Mentions"]
 """In the order of evaluation. An inner list is a loop."""
 
 
-def read_order(anatomy: Anatomy) -> list[Use]:
+def read_order(module_tree: ModuleTree) -> list[Use]:
     """Every layer at least once, in the order in which the model seems to use them."""
-    return _Reader(anatomy).uses_in(anatomy.model, "", "forward")
+    return _Reader(module_tree).uses_in(module_tree.model, "", "forward")
 
 
 def fill_in(uses: list[Use], everything: list[Use]) -> list[Use]:
@@ -55,8 +55,8 @@ def fill_in(uses: list[Use], everything: list[Use]) -> list[Use]:
 
 
 class _Reader:
-    def __init__(self, anatomy: Anatomy) -> None:
-        self._anatomy = anatomy
+    def __init__(self, module_tree: ModuleTree) -> None:
+        self._module_tree = module_tree
         self._known: dict[tuple[str, str], list[Use]] = {}
 
     def uses_in(self, module: nn.Module, name: str, method: str) -> list[Use]:
@@ -73,9 +73,9 @@ class _Reader:
     def _child(self, parent: nn.Module, name: str, key: str) -> list[Use]:
         child, path = parent._modules[key], f"{name}.{key}".lstrip(".")
         assert child is not None
-        if child in self._anatomy.opened:
+        if child in self._module_tree.opened:
             return self.uses_in(child, path, "forward")
-        if self._anatomy.is_layer(child, parent):
+        if self._module_tree.is_layer(child, parent):
             return [Use(path, child, is_block=is_row(parent))]
         return []
 
@@ -124,7 +124,7 @@ class _Reader:
         path = list(mention.path)
         if mention.is_run and len(path) == 1 and (found := _gotten(module, path[0])):
             path = found
-        while path and module._modules.get(path[0]) in self._anatomy.opened:
+        while path and module._modules.get(path[0]) in self._module_tree.opened:
             key = path.pop(0)
             module, name = module.get_submodule(key), f"{name}.{key}".lstrip(".")
         if path and module._modules.get(path[0]) is not None:

@@ -11,26 +11,26 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from stagewire.pipeline.costs import Cost, merge
-from stagewire.pipeline.devices import moved
+from stagewire.pipeline.batches.microbatch import Batch
+from stagewire.pipeline.devices.devices import moved
 from stagewire.pipeline.group import Group
-from stagewire.pipeline.hollow import Hollow
-from stagewire.pipeline.layout.layers import Anatomy, Use, estimate_cost
+from stagewire.pipeline.layout.layers import ModuleTree, Use, estimate_cost
 from stagewire.pipeline.layout.memo import Memo
 from stagewire.pipeline.layout.order import fill_in, read_order
 from stagewire.pipeline.layout.survey import survey
-from stagewire.pipeline.microbatch import Batch
-from stagewire.pipeline.nested import take_apart_locally
-from stagewire.pipeline.placement import arrange, place
-from stagewire.pipeline.schedule import Placement
-from stagewire.pipeline.sequence import children_of
+from stagewire.pipeline.model.hollow import Hollow
+from stagewire.pipeline.model.sequence import children_of
+from stagewire.pipeline.model.weight import Weight
+from stagewire.pipeline.scheduling.costs import Cost, merge
+from stagewire.pipeline.scheduling.placement import arrange, place
+from stagewire.pipeline.scheduling.schedule import Placement
 from stagewire.pipeline.skip.namespace import Key
 from stagewire.pipeline.skip.skippable import declared_skips
-from stagewire.pipeline.weight import Weight
+from stagewire.pipeline.tensors.nested import take_apart_locally
 
 
 @dataclass(frozen=True)
-class Wishes:
+class LayoutOptions:
     """The constructor's arguments that bear on the layout."""
 
     split: Sequence[str | int] | None
@@ -87,9 +87,9 @@ class Layout:
         ]
 
 
-def lay_out(model: nn.Module, wishes: Wishes, group: Group) -> Layout:
+def lay_out(model: nn.Module, options: LayoutOptions, group: Group) -> Layout:
     """Joint if there is a sample: rank 0's measurements decide."""
-    split = wishes.split
+    split = options.split
     if split is not None and (isinstance(split, str) or not isinstance(split, Sequence)):
         listed = [part.strip() for part in split.split(",")] if isinstance(split, str) else [split]
         raise TypeError(
@@ -97,16 +97,18 @@ def lay_out(model: nn.Module, wishes: Wishes, group: Group) -> Layout:
             "the number of stages is that of the job's ranks"
         )
     _check_weights_exist(model)
-    needed = group.stages * (2 if wishes.schedule in ("interleaved", "zb-v") else 1)
-    anatomy = Anatomy(model, group.stages, [name for name in split or () if isinstance(name, str)])
-    uses = read_order(anatomy)
-    while len(_possible_starts(uses, needed)) < needed - 1 and anatomy.open_heaviest(uses):
-        uses = read_order(anatomy)
-    if anatomy.is_sequence:
-        for module in anatomy.opened:
+    needed = group.stages * (2 if options.schedule in ("interleaved", "zb-v") else 1)
+    module_tree = ModuleTree(
+        model, group.stages, [name for name in split or () if isinstance(name, str)]
+    )
+    uses = read_order(module_tree)
+    while len(_possible_starts(uses, needed)) < needed - 1 and module_tree.open_heaviest(uses):
+        uses = read_order(module_tree)
+    if module_tree.is_sequence:
+        for module in module_tree.opened:
             children_of(module)
-    if wishes.sample is not None:
-        uses = _surveyed(anatomy, uses, wishes, group)
+    if options.sample is not None:
+        uses = _surveyed(module_tree, uses, options, group)
     uses = uses or [Use("")]
     costs = [use.cost or Cost(_work(use)) for use in uses]
     names = _distinct(use.name for use in uses)
@@ -117,19 +119,19 @@ def lay_out(model: nn.Module, wishes: Wishes, group: Group) -> Layout:
     if split is None:
         tied = _tied_ends(uses)
         cuts, placement = arrange(
-            runs, group.stages, wishes.schedule, wishes.microbatches, wishes.memory, tied
+            runs, group.stages, options.schedule, options.microbatches, options.memory, tied
         )
         chosen = [bounds[cut - 1] for cut in cuts]
     else:
         cuts = [bounds.index(start) + 1 for start in chosen]
-        placement = place(wishes.schedule, group.stages, len(cuts) + 1)
+        placement = place(options.schedule, group.stages, len(cuts) + 1)
 
     parameters, buffers, loose = _share_out(model, uses, chosen, placement)
     _check_no_hidden_ties(parameters)
     named_runs = [(names[start], run) for start, run in zip([0, *bounds], runs, strict=True)]
     return Layout(
         model,
-        anatomy.is_sequence,
+        module_tree.is_sequence,
         uses,
         named_runs,
         list(cuts),
@@ -149,23 +151,25 @@ def _possible_starts(uses: list[Use], chunks: int) -> list[int]:
     return safe if len(safe) >= chunks - 1 else free
 
 
-def _surveyed(anatomy: Anatomy, uses: list[Use], wishes: Wishes, group: Group) -> list[Use]:
-    model, sample = anatomy.model, wishes.sample
+def _surveyed(
+    module_tree: ModuleTree, uses: list[Use], options: LayoutOptions, group: Group
+) -> list[Use]:
+    model, sample = module_tree.model, options.sample
     args: tuple[Any, ...]
     keywords: dict[str, Any]
-    if anatomy.is_sequence or not (isinstance(sample, tuple) or hasattr(sample, "keys")):
+    if module_tree.is_sequence or not (isinstance(sample, tuple) or hasattr(sample, "keys")):
         args, keywords = (sample,), {}
     else:
         args, keywords = (sample, {}) if isinstance(sample, tuple) else ((), dict(sample))
-    args, keywords = moved((args, keywords), wishes.device)
-    batch = Batch(args, keywords, None, wishes.microbatches, (0, group.replicas))
+    args, keywords = moved((args, keywords), options.device)
+    batch = Batch(args, keywords, None, options.microbatches, (0, group.replicas))
     layers = {use.name: use for use in uses if use.layer is not None}
     weights = dict(chain(model.named_parameters(), model.named_buffers()))
     tensors = [*weights.values(), *take_apart_locally(next(batch.calls()))[1]]
     memo = Memo([[*layers], [*weights], [(t.shape, t.dtype, t.requires_grad) for t in tensors]])
     if (found := group.broadcast(memo.read() if group.rank == 0 else None, 0)) is None:
         # Every rank runs it, in case a layer takes part in a collective.
-        found = group.broadcast(survey(model, uses, batch, wishes.device), 0)
+        found = group.broadcast(survey(model, uses, batch, options.device), 0)
         if group.rank == 0:
             memo.write(found)
     seen = [
@@ -174,7 +178,7 @@ def _surveyed(anatomy: Anatomy, uses: list[Use], wishes: Wishes, group: Group) -
         else replace(layers[name], cost=cost, is_tangled=is_tangled)
         for name, cost, is_tangled in found
     ]
-    if anatomy.is_sequence:  # A module that is listed twice has two names.
+    if module_tree.is_sequence:  # A module that is listed twice has two names.
         return [replace(use, cost=real.cost) for use, real in zip(uses, seen, strict=True)]
     return fill_in(seen, uses)
 

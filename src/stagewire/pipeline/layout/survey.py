@@ -17,22 +17,22 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from stagewire.pipeline.aliasing import alias, storage_sizes
-from stagewire.pipeline.costs import Cost
-from stagewire.pipeline.interception import (
+from stagewire.pipeline.batches.microbatch import Batch
+from stagewire.pipeline.devices.randomness import own_python_numbers, own_random_numbers, restart_at
+from stagewire.pipeline.layout.layers import Use, estimate_cost
+from stagewire.pipeline.model.interception import (
     Function,
     active_modes,
     checkpoint_region,
     intercepting_layers,
     set_modes,
 )
-from stagewire.pipeline.layout.layers import Use, estimate_cost
-from stagewire.pipeline.metadata import FORM, HISTORY, PLACE, without_templates
-from stagewire.pipeline.microbatch import Batch
-from stagewire.pipeline.nested import flatten
-from stagewire.pipeline.randomness import own_python_numbers, own_random_numbers, restart_at
-from stagewire.pipeline.reach import Reach
-from stagewire.pipeline.snapshot import LayerState
+from stagewire.pipeline.model.reach import Reach
+from stagewire.pipeline.recomputation.snapshot import LayerState
+from stagewire.pipeline.scheduling.costs import Cost
+from stagewire.pipeline.tensors.aliasing import alias, storage_sizes
+from stagewire.pipeline.tensors.metadata import FORM, HISTORY, PLACE, without_templates
+from stagewire.pipeline.tensors.nested import flatten
 
 _RUNS = 5
 _ENOUGH_SECONDS = 2.0

@@ -7,11 +7,11 @@ loss is taken only if it is a mean, or one sum that nothing but the call's own n
 
 from torch import Tensor
 
+from stagewire.pipeline.batches.ready import ReadyBatch
 from stagewire.pipeline.loss.formula import PRODUCTS, refusal
 from stagewire.pipeline.loss.probe import Key, Rule, keyed
 from stagewire.pipeline.loss.scalars import Kind, Scalar
 from stagewire.pipeline.loss.tape import DIVISIONS
-from stagewire.pipeline.ready import ReadyBatch
 
 
 def assume_rules(root: Scalar, batch: ReadyBatch) -> dict[Key, Rule | None]:

@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 from torch import nn
 
+from stagewire.pipeline.batches.microbatch import Batch, Call
+from stagewire.pipeline.batches.ready import AnyBatch, ReadyBatch
 from stagewire.pipeline.loss.declared import (
     DeclaredOutput,
     DeclaredStep,
@@ -27,8 +29,6 @@ from stagewire.pipeline.loss.protocol import (
     one_element,
 )
 from stagewire.pipeline.loss.rows import Mixing, mixing_rows
-from stagewire.pipeline.microbatch import Batch, Call
-from stagewire.pipeline.ready import AnyBatch, ReadyBatch
 
 # A string argument is part of a call's form, so one that never repeats makes new forms for ever.
 _FORMS_KEPT = 1024

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
+from stagewire.pipeline.batches.ready import AnyBatch
 from stagewire.pipeline.loss.output import find_loss
 from stagewire.pipeline.loss.protocol import (
     Collector,
@@ -16,7 +17,6 @@ from stagewire.pipeline.loss.protocol import (
     StepLoss,
     trained_nothing,
 )
-from stagewire.pipeline.ready import AnyBatch
 
 Normalizer = Callable[..., Any] | str
 _NAMED = ("sum", "samples")

@@ -16,6 +16,8 @@ import torch
 from torch import Tensor
 
 from stagewire.errors import PeerError
+from stagewire.pipeline.batches.microbatch import Batch
+from stagewire.pipeline.batches.ready import AnyBatch
 from stagewire.pipeline.errors import PipelineError
 from stagewire.pipeline.loss.joined import Joined, check_rows, join_targets
 from stagewire.pipeline.loss.protocol import (
@@ -31,9 +33,7 @@ from stagewire.pipeline.loss.protocol import (
     trained_nothing,
 )
 from stagewire.pipeline.loss.trace import NotSeparable, Trace
-from stagewire.pipeline.microbatch import Batch
-from stagewire.pipeline.nested import Skeleton, put_together, take_apart
-from stagewire.pipeline.ready import AnyBatch
+from stagewire.pipeline.tensors.nested import Skeleton, put_together, take_apart
 
 
 class _Survey(NamedTuple):

@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from stagewire.pipeline.batches.microbatch import concatenate
+from stagewire.pipeline.batches.ready import AnyBatch, ReadyBatch
 from stagewire.pipeline.errors import PipelineError
 from stagewire.pipeline.loss.protocol import Gather, LossFunction, Scale, Seeds, one_element
-from stagewire.pipeline.microbatch import concatenate
-from stagewire.pipeline.nested import Skeleton, put_together, take_apart
-from stagewire.pipeline.ready import AnyBatch, ReadyBatch
+from stagewire.pipeline.tensors.nested import Skeleton, put_together, take_apart
 
 
 class _Needed(BaseException):

@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from stagewire.pipeline.batches.microbatch import Call, concatenate
+from stagewire.pipeline.batches.ready import AnyBatch, ReadyBatch
 from stagewire.pipeline.errors import PipelineError, Refusal
 from stagewire.pipeline.loss.joined import one_skeleton
 from stagewire.pipeline.loss.protocol import Collector, Gather, alone
 from stagewire.pipeline.loss.rows import Axes
-from stagewire.pipeline.microbatch import Call, concatenate
-from stagewire.pipeline.nested import Skeleton, put_together, take_apart
-from stagewire.pipeline.ready import AnyBatch, ReadyBatch
+from stagewire.pipeline.tensors.nested import Skeleton, put_together, take_apart
 
 
 def find_loss(output: Any) -> Tensor | None:

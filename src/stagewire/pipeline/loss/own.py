@@ -14,6 +14,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from stagewire.pipeline.batches.microbatch import Call
+from stagewire.pipeline.batches.ready import AnyBatch, ReadyBatch
 from stagewire.pipeline.loss.assumed import assume_rules
 from stagewire.pipeline.loss.formula import Formula, Term, is_blank, refusal
 from stagewire.pipeline.loss.output import find_loss, require_loss
@@ -27,8 +29,6 @@ from stagewire.pipeline.loss.protocol import (
     trained_nothing,
 )
 from stagewire.pipeline.loss.tape import Tape
-from stagewire.pipeline.microbatch import Call
-from stagewire.pipeline.ready import AnyBatch, ReadyBatch
 
 _ADDED = (Rule.SUM, Rule.SIZE, Rule.RECIPROCAL)
 

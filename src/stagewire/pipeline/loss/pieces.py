@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from stagewire.errors import PeerError
+from stagewire.pipeline.batches.ready import ReadyBatch
 from stagewire.pipeline.errors import PipelineError
 from stagewire.pipeline.loss.function import Function, add_counts
 from stagewire.pipeline.loss.joined import Joined
@@ -25,8 +26,7 @@ from stagewire.pipeline.loss.protocol import (
     trained_nothing,
 )
 from stagewire.pipeline.loss.trace import NotSeparable, Trace
-from stagewire.pipeline.nested import put_together, take_apart
-from stagewire.pipeline.ready import ReadyBatch
+from stagewire.pipeline.tensors.nested import put_together, take_apart
 
 _REMEDY = (
     "Write it as a mean or a sum over elements, or declare what it divides by with normalizer=."

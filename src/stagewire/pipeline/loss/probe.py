@@ -15,12 +15,12 @@ from typing import Any
 
 from torch import Tensor
 
+from stagewire.pipeline.batches.microbatch import Batch, Call
 from stagewire.pipeline.loss.output import find_loss
 from stagewire.pipeline.loss.protocol import Collector
 from stagewire.pipeline.loss.rows import Axes, Joining
 from stagewire.pipeline.loss.scalars import Kind, Scalar
 from stagewire.pipeline.loss.tape import Tape
-from stagewire.pipeline.microbatch import Batch, Call
 
 Key = tuple[str, str, str, int]
 """Names one part of the formula in every call: its line, its kind, its function, and a number."""

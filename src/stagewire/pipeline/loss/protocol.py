@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from stagewire.pipeline.batches.microbatch import Call
 from stagewire.pipeline.errors import PipelineError
-from stagewire.pipeline.microbatch import Call
 
 logger = logging.getLogger(__package__)
 

@@ -13,13 +13,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from stagewire.pipeline.batches.microbatch import Call
+from stagewire.pipeline.batches.ready import AnyBatch, ReadyBatch
 from stagewire.pipeline.loss.reads import Reads
 from stagewire.pipeline.loss.reductions import name_of, names
 from stagewire.pipeline.loss.steps import Step, leaves, replay, substitute
-from stagewire.pipeline.microbatch import Call
-from stagewire.pipeline.nested import take_apart
-from stagewire.pipeline.ready import AnyBatch, ReadyBatch
-from stagewire.pipeline.replay.operations import may_be_random
+from stagewire.pipeline.tensors.nested import take_apart
+from stagewire.pipeline.tensors.operations import may_be_random
 
 _FACTORIES = names("arange empty eye full linspace ones scalar_tensor zeros")
 _TAKE_LABELS = names("count_labels eq masked_fill masked_fill_ ne where")

@@ -14,8 +14,8 @@ from torch import Tensor
 
 from stagewire.pipeline.errors import PipelineError
 from stagewire.pipeline.loss.protocol import Collector, Notices
-from stagewire.pipeline.nested import take_apart
-from stagewire.pipeline.withheld import is_withheld
+from stagewire.pipeline.tensors.nested import take_apart
+from stagewire.pipeline.tensors.withheld import is_withheld
 
 Axes = list[tuple[int, ...] | None]
 """For each output tensor, the dimensions that grow with the batch, or None if that is unclear."""

@@ -16,7 +16,7 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
-from stagewire.pipeline.changes import version
+from stagewire.pipeline.batches.microbatch import Call
 from stagewire.pipeline.loss.reads import CONVERSIONS, NOTABLE, Reads
 from stagewire.pipeline.loss.recipes import Recipes
 from stagewire.pipeline.loss.reductions import (
@@ -29,10 +29,10 @@ from stagewire.pipeline.loss.reductions import (
 )
 from stagewire.pipeline.loss.scalars import Kind, Scalar
 from stagewire.pipeline.loss.steps import Step, leaves, substitute
-from stagewire.pipeline.metadata import FORM, HISTORY
-from stagewire.pipeline.microbatch import Call
-from stagewire.pipeline.replay.operations import may_be_random, written_by
-from stagewire.pipeline.withheld import Withheld
+from stagewire.pipeline.tensors.changes import version
+from stagewire.pipeline.tensors.metadata import FORM, HISTORY
+from stagewire.pipeline.tensors.operations import may_be_random, written_by
+from stagewire.pipeline.tensors.withheld import Withheld
 
 _LOSSES = {loss.__name__ for loss in LOSSES} | names("""
     ctc_loss gaussian_nll_loss linear_cross_entropy triplet_margin_with_distance_loss""")

@@ -30,7 +30,7 @@ from stagewire.pipeline.loss.reductions import (
     names,
     weight_of,
 )
-from stagewire.pipeline.nested import flatten, take_apart
+from stagewire.pipeline.tensors.nested import flatten, take_apart
 
 _METADATA = names("dim get is_contiguous is_floating_point len numel size stride")
 _RESHAPES = names("contiguous flatten reshape squeeze unsqueeze view")

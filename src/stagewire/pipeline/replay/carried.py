@@ -17,10 +17,10 @@ from typing import Any, cast
 
 from torch import Tensor, nn
 
-from stagewire.pipeline.changes import version
 from stagewire.pipeline.errors import PipelineError
 from stagewire.pipeline.group import Group
-from stagewire.pipeline.reach import is_result
+from stagewire.pipeline.model.reach import is_result
+from stagewire.pipeline.tensors.changes import version
 
 
 class Carried:

@@ -8,28 +8,28 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
-from stagewire.pipeline.aliasing import writable
-from stagewire.pipeline.checkpoint import is_recomputing
-from stagewire.pipeline.chunk import Passed, Task
+from stagewire.pipeline.devices.randomness import current_seed, derive, restart_at
 from stagewire.pipeline.errors import PipelineError
+from stagewire.pipeline.execution.chunk import Passed, Task
 from stagewire.pipeline.group import Group
-from stagewire.pipeline.interception import (
+from stagewire.pipeline.layout import Layout
+from stagewire.pipeline.model.interception import (
     Function,
     active_modes,
     hooks_of,
     intercepting_functions,
     intercepting_layers,
 )
-from stagewire.pipeline.layout import Layout
-from stagewire.pipeline.randomness import current_seed, derive, restart_at
-from stagewire.pipeline.reach import Reach
+from stagewire.pipeline.model.reach import Reach
+from stagewire.pipeline.recomputation.checkpoint import is_recomputing
 from stagewire.pipeline.replay.carried import Carried
 from stagewire.pipeline.replay.depot import Depot, Ticket
 from stagewire.pipeline.replay.journal import Entry
 from stagewire.pipeline.replay.layers import describe_layers
 from stagewire.pipeline.replay.passage import Cut, Passage
-from stagewire.pipeline.replay.values import Landmarks, Manifest, Values
+from stagewire.pipeline.replay.values import Manifest, ModelObjects, Values
 from stagewire.pipeline.skip.store import thread
+from stagewire.pipeline.tensors.aliasing import writable
 
 
 class Relay:
@@ -51,12 +51,12 @@ class Relay:
             if not any(name in layout.loose for name in weight.names)
         }
         namespaces = [namespace for namespace, _ in layout.skips if namespace is not None]
-        self.landmarks = Landmarks([*self.model.modules(), *namespaces])
+        self.model_objects = ModelObjects([*self.model.modules(), *namespaces])
         self.call = 0
         self.passage: Passage | None = None
         # One that is also part of another must not reseed when that one recomputes itself.
         nested = {module for layer in self.layers.values() for module in layer.modules[1:]}
-        self._numbers = {m: self.landmarks.numbers[m] for m in self.layers if m not in nested}
+        self._numbers = {m: self.model_objects.numbers[m] for m in self.layers if m not in nested}
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -137,7 +137,7 @@ class _Visit:
         """Returns the model's output on the last chunk, and otherwise the message for the next."""
         relay, chunk = self._relay, self._ticket.chunk
         is_last, is_first_run = chunk == relay.last_chunk, not is_recomputing()
-        values = Values(self._manifest, sent, self._fetch, relay.landmarks, relay.device)
+        values = Values(self._manifest, sent, self._fetch, relay.model_objects, relay.device)
         journal, result = self._journal.copy(), None
         roots: list[Tensor] = []
 

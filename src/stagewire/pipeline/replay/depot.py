@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from stagewire.errors import ClosedError, PeerError
-from stagewire.pipeline.devices import adopt_thread
+from stagewire.pipeline.devices.devices import adopt_thread
+from stagewire.pipeline.devices.stream import Stream, current_stream
 from stagewire.pipeline.group import Group, Tag
-from stagewire.pipeline.schedule import Placement
-from stagewire.pipeline.stream import Stream, current_stream
+from stagewire.pipeline.scheduling.schedule import Placement
 
 _KINDS_REMEMBERED = 256  # A model that drops layers at random seldom takes the same way twice.
 

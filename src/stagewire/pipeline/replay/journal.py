@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from stagewire.pipeline.errors import PipelineError
-from stagewire.pipeline.reach import Path
+from stagewire.pipeline.model.reach import Path
 from stagewire.pipeline.replay.values import Encoded
 
 

@@ -9,10 +9,9 @@ from typing import Any, NoReturn
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from stagewire.pipeline.changes import version
-from stagewire.pipeline.checkpoint import is_recomputing
+from stagewire.pipeline.devices.randomness import derive, seed_python
 from stagewire.pipeline.errors import PipelineError
-from stagewire.pipeline.interception import (
+from stagewire.pipeline.model.interception import (
     Function,
     active_modes,
     checkpoint_region,
@@ -20,23 +19,24 @@ from stagewire.pipeline.interception import (
     inside_function,
     set_modes,
 )
-from stagewire.pipeline.metadata import FORM, without_templates
-from stagewire.pipeline.nested import flatten
-from stagewire.pipeline.randomness import derive, seed_python
-from stagewire.pipeline.reach import Locator, Path, Reach, Scene, apply, follow
+from stagewire.pipeline.model.reach import Locator, Path, Reach, Scene, apply, follow
+from stagewire.pipeline.model.weight import Weight
+from stagewire.pipeline.recomputation.checkpoint import is_recomputing
 from stagewire.pipeline.replay.journal import Divergence, Entry, Unread
 from stagewire.pipeline.replay.layers import Layer
-from stagewire.pipeline.replay.operations import (
+from stagewire.pipeline.replay.values import Values
+from stagewire.pipeline.skip.store import thread
+from stagewire.pipeline.tensors.changes import version
+from stagewire.pipeline.tensors.metadata import FORM, without_templates
+from stagewire.pipeline.tensors.nested import flatten
+from stagewire.pipeline.tensors.operations import (
     DIFFERENTIATING,
     check_differentiation,
     may_be_random,
     name_of,
     written_by,
 )
-from stagewire.pipeline.replay.values import Values
-from stagewire.pipeline.skip.store import thread
-from stagewire.pipeline.weight import Weight
-from stagewire.pipeline.withheld import Withheld
+from stagewire.pipeline.tensors.withheld import Withheld
 
 _QUESTIONS = ("requires_grad", "grad_fn", "is_leaf")
 

@@ -11,14 +11,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from stagewire.pipeline.aliasing import sharing_groups
-from stagewire.pipeline.boundary import ALIAS_WRITTEN
-from stagewire.pipeline.changes import version
 from stagewire.pipeline.errors import PipelineError
-from stagewire.pipeline.nested import ATOMS
-from stagewire.pipeline.reach import Locator, follow
+from stagewire.pipeline.model.reach import Locator, follow
 from stagewire.pipeline.skip.namespace import Namespace
-from stagewire.pipeline.withheld import Withheld, withhold
+from stagewire.pipeline.tensors.aliasing import sharing_groups
+from stagewire.pipeline.tensors.boundary import ALIAS_WRITTEN
+from stagewire.pipeline.tensors.changes import version
+from stagewire.pipeline.tensors.nested import ATOMS
+from stagewire.pipeline.tensors.withheld import Withheld, withhold
 
 _CPU = torch.device("cpu")
 
@@ -46,12 +46,12 @@ class Manifest:
     """Groups that shared memory, and that no longer do once they have travelled."""
 
 
-class Landmarks:
+class ModelObjects:
     """Objects of the model that values may refer to, and that each rank has its own copy of."""
 
     def __init__(self, objects: Iterable[nn.Module | Namespace]) -> None:
         self.objects = list(dict.fromkeys(objects))
-        self.numbers = {landmark: number for number, landmark in enumerate(self.objects)}
+        self.numbers = {model_object: number for number, model_object in enumerate(self.objects)}
 
 
 class Values:
@@ -62,12 +62,12 @@ class Values:
         manifest: Manifest,
         sent: Sequence[Tensor],
         fetch: Callable[[int], Tensor],
-        landmarks: Landmarks,
+        model_objects: ModelObjects,
         device: torch.device,
     ) -> None:
         self._manifest = manifest
         self._fetch = fetch
-        self._landmarks = landmarks
+        self._model_objects = model_objects
         self._device = device
         self._forms = manifest.forms.copy()
         self._adopted = manifest.adopted.copy()
@@ -121,8 +121,8 @@ class Values:
                 return number
             if (path := locate(part)) is not None:
                 return [*path]
-            if isinstance(part, nn.Module | Namespace) and part in self._landmarks.numbers:
-                return -1 - self._landmarks.numbers[part]
+            if isinstance(part, nn.Module | Namespace) and part in self._model_objects.numbers:
+                return -1 - self._model_objects.numbers[part]
             return self._add(part) if isinstance(part, Tensor) else None
 
         if isinstance(value, Tensor) and isinstance(number := refer(value), int):
@@ -138,7 +138,7 @@ class Values:
             if isinstance(reference, list):
                 return follow(start, tuple(reference))
             if reference < 0:
-                return self._landmarks.objects[-1 - reference]
+                return self._model_objects.objects[-1 - reference]
             if reference not in self._inherited:
                 fetch = partial(self._fetch, reference)
                 leaf = self.leaves.get(reference)

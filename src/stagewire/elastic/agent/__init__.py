@@ -1,0 +1,4 @@
+"""The agent: the process that a user starts, which decides when this node's workers run.
+
+`stagewire status` loads only `inspection`, so this file imports nothing.
+"""

@@ -1,0 +1,1 @@
+"""A call's arguments, and the micro-batches that are cut from them."""

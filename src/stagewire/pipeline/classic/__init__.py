@@ -1,0 +1,1 @@
+"""`Pipe`, which spreads an `nn.Sequential` over the devices of one process."""

@@ -1,0 +1,1 @@
+"""A stage's device, with the streams and random generators that belong to it."""

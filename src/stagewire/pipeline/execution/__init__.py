@@ -1,0 +1,1 @@
+"""Runs one stage's passes in any order, and moves their results between chunks."""

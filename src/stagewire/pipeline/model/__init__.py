@@ -1,0 +1,1 @@
+"""Looking into the user's model: its weights, its calls, and what its layers change."""

@@ -1,0 +1,1 @@
+"""Drops a forward pass's activations, and repeats the pass when they are needed."""

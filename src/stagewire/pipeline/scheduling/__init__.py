@@ -1,0 +1,1 @@
+"""Orders of passes as data, what they cost, and which to run. Nothing here does I/O."""

@@ -1,0 +1,1 @@
+"""Weights in and out: their first values, checkpoints, and files for other libraries."""

@@ -1,0 +1,1 @@
+"""Finding tensors in values, telling what was done to them, and carrying them over a cut."""
