@@ -1,6 +1,5 @@
 """Listening and dialling. Only authenticated connections come out of this module."""
 
-import ipaddress
 import os
 import resource
 import select
@@ -8,6 +7,7 @@ import socket
 import time
 import weakref
 
+from stagewire.addresses import join_host_port
 from stagewire.errors import JoinError
 from stagewire.transport.handshake import ANSWER_SIZE, Challenge, Connection, Credentials, prove
 
@@ -18,19 +18,6 @@ _FEW_STRANGERS, _RESERVED_DESCRIPTORS = 8, 32
 _LONGEST_CONNECT = 10.0
 
 _listeners: "weakref.WeakSet[Listener]" = weakref.WeakSet()
-
-
-def is_loopback(host: str) -> bool:
-    """Whether `host` means this machine wherever it is read. No name is looked up."""
-    try:
-        address = ipaddress.ip_address(host)
-    except ValueError:
-        return host.lower() == "localhost"
-    return (getattr(address, "ipv4_mapped", None) or address).is_loopback
-
-
-def show(host: str, port: int) -> str:
-    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
 def connect(host: str, port: int, deadline: float) -> Connection:
@@ -53,7 +40,7 @@ def dial(host: str, port: int, credentials: Credentials, deadline: float) -> Con
         if connection:
             connection.close()
         if isinstance(error, OSError | JoinError):
-            named = type(error)(f"dialled {show(host, port)}: {error}")
+            named = type(error)(f"dialled {join_host_port(host, port)}: {error}")
             named.errno = getattr(error, "errno", None)  # type: ignore[union-attr]
             raise named from None
         raise
