@@ -197,7 +197,7 @@ def test_on_one_node_the_agent_imports_neither_torch_nor_grpc():
     packages = {parts[0] for parts in modules if "cython" not in parts[0]}
     assert packages - sys.stdlib_module_names <= {"stagewire", "msgpack"}
     layers = {parts[1] for parts in modules if parts[0] == "stagewire" and parts[1:]}
-    assert layers <= {"elastic", "errors", "launcher", "linux", "secret", "text"}
+    assert layers <= {"addresses", "elastic", "errors", "launcher", "linux", "secret", "text"}
 
 
 @pytest.mark.parametrize(

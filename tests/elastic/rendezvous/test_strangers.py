@@ -38,7 +38,8 @@ def test_idle_oversized_and_garbled_clients(stack):
         yield message
         over.wait()
 
-    for message in bytes(64 * MIB), b"\xff" * 100:
+    long_hello = wire.Request(hello=wire.Hello(job="x" * MIB)).SerializeToString()
+    for message in bytes(64 * MIB), b"\xff" * 100, long_hello:
         with pytest.raises(grpc.RpcError) as caught:
             next(attend(say(message), timeout=PATIENCE))
         assert caught.value.code() != grpc.StatusCode.DEADLINE_EXCEEDED

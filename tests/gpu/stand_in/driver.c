@@ -310,10 +310,18 @@ static Region** find(char* address, enum Kind kind) {
   return link;
 }
 
+// A process that is being killed may close its sockets a moment before it drops its locks.
+static int is_unshared(int fd) {
+  for (int tries = 0; tries < 200; tries++, usleep(1000)) {
+    if (!flock(fd, LOCK_EX | LOCK_NB)) return 1;
+  }
+  return 0;
+}
+
 static size_t drop(char* address, enum Kind kind) {
   Region **link = find(address, kind), region = **link;
   REQUIRE(!region.uses, "a stream still uses the memory");
-  REQUIRE(kind != OWN || !flock(region.fd, LOCK_EX | LOCK_NB), "another process has it mapped");
+  REQUIRE(kind != OWN || is_unshared(region.fd), "another process has it mapped");
   free(*link);
   *link = region.next;
   if (kind != REGISTERED) munmap(region.bytes, region.size);

@@ -49,6 +49,8 @@ _MEMORY = 3600.0
 #: Replies that may wait for one client. Beyond that its watch is dropped, which it will notice.
 _BACKLOG = 20_000
 _BATCH = 100
+#: Bytes that are kept for a client that has not proved itself. A job's id has up to 256 characters.
+_LONGEST_HELLO = 4096
 
 _Stream = grpc.aio.ServicerContext[wire.Request, wire.Reply]
 
@@ -173,6 +175,8 @@ class Service:
     async def _admit(self, stream: _Stream) -> wire.Hello | None:
         if not isinstance(first := await stream.read(), wire.Request):
             return None
+        if first.ByteSize() > _LONGEST_HELLO:
+            await stream.abort(grpc.StatusCode.INVALID_ARGUMENT, "the greeting is too long")
         hello, challenge = first.hello, os.urandom(NONCE)
         await stream.write(wire.Reply(challenge=challenge))
         if not isinstance(second := await stream.read(), wire.Request):
