@@ -111,7 +111,8 @@ def run(job: Job, chosen: list[Row]) -> None:
                 print(f"the job ended in the turn of {culprit}: {error!r}", file=sys.stderr)
                 if culprit not in set(PEERS) - banned:
                     return
-                banned |= {culprit, GRAPH} if culprit == ACTORS else {culprit}
+                # A graph can crash Ray's node, which shows only in the actors' next turn.
+                banned.add(GRAPH if culprit == ACTORS and GRAPH not in banned else culprit)
 
 
 def main(pattern: str = "") -> None:

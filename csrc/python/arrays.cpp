@@ -169,8 +169,7 @@ nb::object import_tensor(const Layout& layout, Buffer buffer) {
 nb::object import_ndarray(const Layout& layout, Buffer buffer) {
   require(numpy_has(layout.head.dtype), "an array is of no known dtype");
   std::byte* data = buffer.data();
-  const nb::capsule owner(new Buffer(std::move(buffer)),
-                          [](void* self) noexcept { delete static_cast<Buffer*>(self); });
+  const nb::capsule owner = owner_of(std::move(buffer));
   nb::object array =
       nb::ndarray<nb::numpy>(data, layout.head.ndim, reinterpret_cast<const size_t*>(layout.shape),
                              owner, layout.strides, layout.head.dtype)
@@ -183,6 +182,11 @@ nb::object import_ndarray(const Layout& layout, Buffer buffer) {
 }
 
 }  // namespace
+
+nb::capsule owner_of(Buffer buffer) {
+  return nb::capsule(new Buffer(std::move(buffer)),
+                     [](void* self) noexcept { delete static_cast<Buffer*>(self); });
+}
 
 bool is_array(nb::handle object) {
   const nb::handle type = object.type();

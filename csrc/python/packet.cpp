@@ -1,5 +1,7 @@
 #include "python/packet.h"
 
+#include <nanobind/ndarray.h>
+
 #include <algorithm>
 #include <bit>
 
@@ -41,6 +43,15 @@ bool put_string(std::string& out, Tag tag, const char* data, Py_ssize_t size) {
   return true;
 }
 
+bool put_text(std::string& out, PyObject* text) {
+  Py_ssize_t size;
+  if (const char* data = PyUnicode_AsUTF8AndSize(text, &size)) {
+    return put_string(out, Tag::text, data, size);
+  }
+  PyErr_Clear();  // A lone surrogate, which only pickle can carry.
+  return false;
+}
+
 }  // namespace
 
 bool Packet::set_plain(nb::handle value) { return encode(value, value_, 0); }
@@ -64,9 +75,7 @@ bool Packet::encode(nb::handle value, std::string& out, int depth) {
   } else if (PyTuple_CheckExact(object) || PyList_CheckExact(object) || PyDict_CheckExact(object)) {
     return depth < kDeepest && encode_container(value, out, depth + 1);
   } else if (PyUnicode_CheckExact(object)) {
-    return PyUnicode_IS_ASCII(object) &&
-           put_string(out, Tag::text, static_cast<const char*>(PyUnicode_DATA(object)),
-                      PyUnicode_GET_LENGTH(object));
+    return put_text(out, object);
   } else if (PyLong_CheckExact(object)) {
     int overflow;
     put(out, Tag::integer);
@@ -94,6 +103,7 @@ bool Packet::encode_container(nb::handle value, std::string& out, int depth) {
       return false;
     containers_.push_back(object);
   }
+  if (&out == &value_ && nb::len(value) > kLongestValue) return false;
   const bool is_dict = PyDict_CheckExact(object);
   // A snapshot: asking torch about a tensor lets other threads run, and they might change these.
   const nb::object items = made(is_dict ? PyDict_Copy(object) : PySequence_Tuple(object));
@@ -191,8 +201,11 @@ nb::object Parcel::note() {
 nb::object Parcel::pickle() {
   if (!sections().value.empty()) return nb::none();
   require(!message().tensors.empty(), "a message has no value");
-  const Buffer buffer = std::move(message().tensors.back());
-  return nb::bytes(buffer.data(), buffer.size());
+  Buffer buffer = std::move(message().tensors.back());
+  if (buffer.size() <= kLongestValue) return nb::bytes(buffer.data(), buffer.size());
+  const std::byte* data = buffer.data();
+  const size_t size = buffer.size();
+  return nb::ndarray<nb::memview, const uint8_t>(data, {size}, owner_of(std::move(buffer))).cast();
 }
 
 nb::object Parcel::plain(nb::handle handles) {

@@ -3,7 +3,7 @@
 //     payload = records_size:u32 note_size:u32 records note value
 //
 // Arrays travel as the message's tensors, with one record each. Most values are *plain*: arrays,
-// handles, scalars, ASCII strings, and small trees of tuples, lists and dicts of these. They are
+// handles, scalars, short strings, and small trees of tuples, lists and dicts of these. They are
 // encoded here in less time than pickle takes to start. Any other value is pickled by the Python
 // layer, and the pickle is the message's last tensor. The note is a plain value that can be read
 // without loading the rest.
