@@ -1,10 +1,13 @@
 """What a round trip costs with no runtime at all."""
 
 import mmap
+import os
 import pickle
 import socket
 import tempfile
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
 
@@ -33,14 +36,26 @@ def _spin_and_pickle() -> float:
         file.truncate(mmap.PAGESIZE)
         with mmap.mmap(file.fileno(), 0) as page:
             done = rpc.rpc_async("w1", _spin_echo, (file.name,))
-            seconds = one_round(lambda: _hand_over(page, 1, None))
+            with _on_core(0):
+                seconds = one_round(lambda: _hand_over(page, 1, None))
             page[0] = _STOP
         done.wait()
     return seconds
 
 
+@contextmanager
+def _on_core(index: int) -> Iterator[None]:
+    """Two spinners on one core would each wait out the other's time slice."""
+    allowed = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {sorted(allowed)[index]})
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, allowed)
+
+
 def _spin_echo(path: str) -> None:
-    with open(path, "r+b") as file, mmap.mmap(file.fileno(), 0) as page:
+    with _on_core(-1), open(path, "r+b") as file, mmap.mmap(file.fileno(), 0) as page:
         while not page[0]:
             pass
         value = None
