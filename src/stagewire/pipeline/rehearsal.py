@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 
+from stagewire.locks import signal_safe
 from stagewire.pipeline.errors import PipelineError
 from stagewire.pipeline.loss import Traits
 from stagewire.pipeline.model.hollow import Hollow
@@ -20,7 +21,7 @@ from stagewire.pipeline.tensors.changes import evidence, same
 _GRAPH_BYTES = 256 << 20
 
 # The compiler's stance is the process's, and ranks may be threads.
-_lock = threading.Lock()
+_lock = signal_safe(threading.Lock())
 _stance = ExitStack()
 _rehearsals = 0
 

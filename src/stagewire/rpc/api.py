@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from stagewire.errors import StagewireError, UnknownWorkerError
+from stagewire.locks import signal_safe
 from stagewire.rpc import current
 from stagewire.rpc.calls import make_request
 from stagewire.rpc.constants import DEFAULT_SHUTDOWN_TIMEOUT, UNSET_RPC_TIMEOUT
@@ -19,7 +20,7 @@ from stagewire.transport.plan import make_plan
 _Args = Iterable[Any] | None
 _Kwargs = Mapping[str, Any] | None
 
-_starting = threading.Lock()
+_starting = signal_safe(threading.Lock())
 _init_failed = False
 
 

@@ -10,8 +10,8 @@ from typing import Any
 
 from stagewire._native import Parcel
 from stagewire.errors import CallTimeoutError, ClosedError, PeerClosedError, PeerError
+from stagewire.locks import signal_safe
 from stagewire.rpc.envelopes import Envelopes
-from stagewire.rpc.locks import signal_safe
 from stagewire.transport.codec import pack, unpack
 from stagewire.transport.group import Member, Peer
 

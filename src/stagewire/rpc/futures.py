@@ -17,8 +17,8 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from stagewire._native import begin_blocking, end_blocking
 from stagewire.errors import CallTimeoutError, ClosedError, PeerError, StagewireError
+from stagewire.locks import signal_safe
 from stagewire.rpc.failures import clone, detach
-from stagewire.rpc.locks import signal_safe
 
 if TYPE_CHECKING:
     from stagewire.rpc.calls import Call

@@ -10,9 +10,9 @@ from typing import Any
 
 from stagewire._native import Handle, Packet
 from stagewire.errors import ClosedError, PeerDiedError, StagewireError, ValueGoneError
+from stagewire.locks import signal_safe
 from stagewire.rpc.futures import Slot
 from stagewire.rpc.ledger import Ledger, LoanId, RefId, first_loan
-from stagewire.rpc.locks import signal_safe
 from stagewire.rpc.notices import ABANDON, AUDIT, GRANT, RELEASE, REPORT, notify
 from stagewire.transport.group import Group, Member, Peer
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from stagewire._native import Parcel
 from stagewire.errors import ClosedError, PeerError
+from stagewire.locks import signal_safe
 from stagewire.rpc.calls import Request
 from stagewire.rpc.envelopes import Envelopes, Note
 from stagewire.rpc.failures import annotate, describe, detach
@@ -41,7 +42,7 @@ class Server:
         self._references, self._traces = references, traces
         self._seal, self._open = envelopes.seal, envelopes.open
         self._loop: EventLoop | None = None
-        self._loop_lock = threading.Lock()
+        self._loop_lock = signal_safe(threading.Lock())
         self._stopped = False
         self._put_aside: dict[tuple[int, int], Callable[[], None]] = {}  # by link and id
         # The requests that have started, by caller and id. Only a worker that may leave before the

@@ -11,7 +11,7 @@ from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 from stagewire.errors import StagewireError
-from stagewire.rpc.locks import signal_safe
+from stagewire.locks import signal_safe
 from stagewire.rpc.notices import END_TRACE, notify
 from stagewire.transport.group import Group, Peer
 

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from stagewire._native import Endpoint, Link, Parcel
 from stagewire.errors import ClosedError, PeerError
+from stagewire.locks import signal_safe
 from stagewire.transport.channels import Choice, link_to_self
 from stagewire.transport.workers import Workers
 
@@ -63,14 +64,14 @@ class Group:
         self.by_link: dict[int, Peer] = {}
         # Two workers link only once. After a loss, each has closed its accounts with the other.
         self.ever_linked: set[int] = set()
-        self.adding = threading.Lock()  # held while a link exists that `by_link` lacks
+        self.adding = signal_safe(threading.Lock())  # held while a link exists that `by_link` lacks
         self._arrivals = threading.Condition()
         self.on_close: list[Callable[[], None]] = []
         self.closed = False
         self.gpu_channels: frozenset[str] = frozenset()  # those that may be chosen
         self.gpu_linger = 60.0  # how long a lost peer's unread GPU arrays are kept
         self.gpus: Shipping | None = None
-        self._starting_gpus = threading.Lock()
+        self._starting_gpus = signal_safe(threading.Lock())
         self._departed: list[Peer] = []
         self._workers: Workers | None = None
         atexit.register(self._at_exit)

@@ -25,6 +25,7 @@ from stagewire.elastic.state.choices import (
 from stagewire.elastic.state.holder import Holding
 from stagewire.elastic.state.room import amount, check_room
 from stagewire.linux import open_memory
+from stagewire.locks import signal_safe
 
 #: Where data may start.
 HEADER_BYTES = 128
@@ -83,7 +84,7 @@ class Shelf:
     def __init__(self, holding: Holding) -> None:
         self._holding = holding
         #: Guards `protected`, and the step from choosing a slot to unsealing it.
-        self.lock = threading.Lock()
+        self.lock = signal_safe(threading.Lock())
         self.protected = Protected()
         self.replicated = False
         self._pools: dict[str, list[Slot]] = {"own": [], "replica": []}

@@ -12,6 +12,8 @@ from typing import Any
 
 import torch
 
+from stagewire.locks import signal_safe
+
 Job = Callable[[], None]
 
 # A thread that is inside torch when the interpreter ends aborts the process, so exit waits for a
@@ -23,12 +25,12 @@ class Workers:
     def __init__(self) -> None:
         self._queues: list[SimpleQueue[Job | None]] = []
         self._process = os.getpid()
-        self._lock = threading.Lock()
+        self._lock = signal_safe(threading.Lock())
 
     def start(self, jobs: Sequence[Job]) -> None:
         """Give the nth job, which must not raise, to the nth thread."""
         if self._process != os.getpid():  # Threads do not survive a fork.
-            self._queues, self._process, self._lock = [], os.getpid(), threading.Lock()
+            self._queues, self._process, self._lock = [], os.getpid(), signal_safe(threading.Lock())
         # A batch's jobs wait for each other, so all threads must see batches in the same order.
         with self._lock:
             while len(self._queues) < len(jobs):

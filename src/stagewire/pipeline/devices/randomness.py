@@ -21,6 +21,7 @@ from typing import Any, cast
 import numpy as np
 import torch
 
+from stagewire.locks import signal_safe
 from stagewire.pipeline.errors import PipelineError
 
 # The one mode key that torch leaves empty. CustomRNGKeyId counts as a backend, so turning that on
@@ -28,8 +29,8 @@ from stagewire.pipeline.errors import PipelineError
 _KEY_NAME = "TESTING_ONLY_GenericMode"
 _KEY = cast(torch._C.DispatchKey, torch._C._parse_dispatch_key(_KEY_NAME))
 _libraries: list[torch.library.Library] = []  # Kernels last as long as their library.
-_registering = threading.Lock()
-_lending = threading.RLock()
+_registering = signal_safe(threading.Lock())
+_lending = signal_safe(threading.RLock())
 _REWINDERS = ("torch.utils.checkpoint", "torch._prims.rng_prims")  # Eager, and compiled.
 _SIGNS_OF_RANDOMNESS = ("Generator? generator", "aten::rand", "aten::native_dropout(")
 

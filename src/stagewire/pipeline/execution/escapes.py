@@ -16,11 +16,12 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
+from stagewire.locks import signal_safe
 from stagewire.pipeline.errors import PipelineError
 from stagewire.pipeline.execution.chunk import Chunk, Passed
 
 _PLAIN = (list, dict, tuple, deque)
-_lock = threading.Lock()
+_lock = signal_safe(threading.Lock())
 _pauses: list[bool] = []  # For each thread in an audit, whether it found the collector on.
 
 

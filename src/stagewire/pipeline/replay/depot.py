@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from stagewire.errors import ClosedError, PeerError
+from stagewire.locks import signal_safe
 from stagewire.pipeline.devices.devices import adopt_thread
 from stagewire.pipeline.devices.stream import Stream, current_stream
 from stagewire.pipeline.group import Group, Tag
@@ -34,7 +35,8 @@ class Depot:
         self._placement = placement
         self._shelves: dict[Ticket, tuple[dict[int, Tensor], Hashable]] = {}
         self._wanted: dict[Hashable, frozenset[int]] = {}
-        self._learning = threading.Lock()  # Held to change `_wanted`, as the serving threads do.
+        # Held to change `_wanted`, as the serving threads do.
+        self._learning = signal_safe(threading.Lock())
         self._servers: list[threading.Thread] = []
 
     def wanted(self, kind: Hashable) -> frozenset[int]:

@@ -16,7 +16,7 @@ from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 
 from stagewire.errors import StagewireError
-from stagewire.rpc.locks import signal_safe
+from stagewire.locks import signal_safe
 
 _wrappers: "weakref.WeakSet[DistributedDataParallel]" = weakref.WeakSet()
 _lock = signal_safe(threading.Lock())

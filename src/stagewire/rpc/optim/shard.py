@@ -15,8 +15,8 @@ from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimize
 from torch.utils._pytree import tree_map_only
 
 from stagewire.errors import StagewireError
+from stagewire.locks import signal_safe
 from stagewire.rpc import current
-from stagewire.rpc.locks import signal_safe
 from stagewire.rpc.rref import RRef
 
 Settings = dict[str, Any]

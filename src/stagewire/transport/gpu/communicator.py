@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from stagewire.errors import DeviceError
+from stagewire.locks import signal_safe
 from stagewire.transport.gpu.courier import Errand
 from stagewire.transport.gpu.device import Device
 from stagewire.transport.gpu.waiting import soon
@@ -57,7 +58,7 @@ class Communicator:
     def __init__(self, device: Device, id: bytes, rank: int) -> None:
         self.failure = ""
         self._device, self._rank = device, rank
-        self._lock = threading.Lock()  # NCCL takes one call at a time
+        self._lock = signal_safe(threading.Lock())  # NCCL takes one call at a time
         with _explained(), device:
             nccl = load()
             self.stream = device.new_stream()

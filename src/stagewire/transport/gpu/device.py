@@ -14,6 +14,7 @@ from contextlib import contextmanager
 from importlib import resources
 
 from stagewire.errors import DeviceError
+from stagewire.locks import signal_safe
 from stagewire.transport.gpu import driver
 from stagewire.transport.gpu.driver import made_by
 from stagewire.transport.gpu.waiting import soon
@@ -150,7 +151,7 @@ class Device:
 
 _spare_trials: dict[tuple[int, int], list[tuple[int, int, int]]] = {}
 _make = functools.cache(Device)
-_making = threading.Lock()
+_making = signal_safe(threading.Lock())
 
 
 def device_at(ordinal: int) -> Device:

@@ -17,6 +17,7 @@ from contextlib import closing
 from typing import Any
 
 from stagewire.errors import ClosedError, PeerDiedError
+from stagewire.locks import signal_safe
 from stagewire.transport.gpu import driver
 from stagewire.transport.gpu.board import (
     EMPTIED,
@@ -129,7 +130,7 @@ class IpcInlet(Inlet):
         self._segments: dict[int, tuple[int, int]] = {}  # the address and the size, by id
         # By slot, the last turn that was redeemed. Each is filled, or has a stream waiting for it.
         self._redeemed: dict[int, int] = {}
-        self._lock = threading.Lock()  # for `_redeemed` and `_closed`
+        self._lock = signal_safe(threading.Lock())  # for `_redeemed` and `_closed`
         self._closed = False
         self._board = offer(self._device, *invitation)
         return _this_process()

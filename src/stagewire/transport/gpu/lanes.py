@@ -12,6 +12,7 @@ from functools import partial
 from typing import Any
 
 from stagewire.errors import DeviceError, StagewireError
+from stagewire.locks import signal_safe
 from stagewire.transport.channels import IPC, NCCL, STAGING
 from stagewire.transport.codec import pack
 from stagewire.transport.gpu.courier import Courier
@@ -44,7 +45,7 @@ class Lanes:
         # By the two devices: the outlet, and why no faster channel was chosen.
         self.chosen: dict[tuple[int, int], tuple[Outlet, str]] = {}
         self._spare: dict[tuple[int, int], Outlet] = {}
-        self._choosing = threading.Lock()
+        self._choosing = signal_safe(threading.Lock())
         self._closing = threading.Lock()  # never released
         self._close_at = math.inf
         self._courier = Courier(self._tick, self._uses_gpu)

@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from stagewire.locks import signal_safe
 from stagewire.transport.gpu.driver import OutOfMemoryError
 
 # The driver packs smaller allocations together, and would share all of them with a peer.
@@ -56,8 +57,8 @@ class Pool:
         self, grow: Callable[[int, int], int], shrink: Callable[[Segment], object], limit: int
     ) -> None:
         self._grow, self._shrink, self._limit = grow, shrink, limit
-        self._lock = threading.Lock()
-        self._growing = threading.Lock()  # taken first
+        self._lock = signal_safe(threading.Lock())
+        self._growing = signal_safe(threading.Lock())  # taken first
         self._segments: list[Segment] = []
         self._by_size: dict[int, list[Slot]] = {}
         self._numbers = list(reversed(range(MOST_SLOTS)))

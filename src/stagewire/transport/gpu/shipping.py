@@ -8,6 +8,7 @@ from typing import Any
 
 from stagewire._native import Handle, Packet, Parcel
 from stagewire.errors import ClosedError, PeerDiedError
+from stagewire.locks import signal_safe
 from stagewire.transport.gpu.device import device_at
 from stagewire.transport.gpu.lane import Outlet, Piece
 from stagewire.transport.gpu.lanes import Lanes
@@ -55,7 +56,7 @@ class Shipping:
     def __init__(self, group: Group, linger: float) -> None:
         self._group, self._linger = group, linger
         self._lanes: dict[int, Lanes] = {}  # by the peer's id
-        self._lock = threading.Lock()
+        self._lock = signal_safe(threading.Lock())
         self._closed = False
         self.has_lost = False  # a peer, so that `check` may raise
 

@@ -5,26 +5,23 @@ raises there skips `__exit__`, and every other thread then waits for the lock fo
 """
 
 import sys
-from contextlib import AbstractContextManager
 from typing import Any, cast
-
-type Lock = AbstractContextManager[Any]
 
 _BLOCKING = (True,)
 
 
 class _Guarded:
     # `__exit__` is the lock's own, since handlers also run as a Python function starts.
-    __slots__ = ("__exit__", "_acquire")
+    __slots__ = ("__exit__", "_acquire", "locked")
 
     def __init__(self, lock: Any) -> None:
-        self._acquire, self.__exit__ = lock.acquire, lock.__exit__
+        self._acquire, self.__exit__, self.locked = lock.acquire, lock.__exit__, lock.locked
 
     def __enter__(self) -> None:
         # Handlers get no turn after unpacking, nor when a Python function returns.
         (_,) = map(self._acquire, _BLOCKING)
 
 
-def signal_safe(lock: Lock) -> Lock:
-    """For a lock that the main thread takes in `with` statements."""
+def signal_safe[Lock](lock: Lock) -> Lock:
+    """For a lock that the main thread takes. The result offers only `with` and `locked`."""
     return cast(Lock, _Guarded(lock)) if sys.version_info[:2] == (3, 14) else lock
