@@ -125,3 +125,17 @@ def assert_exact(model, batches, *, replicas=1, loss_of=None, tolerance=None, **
         torch.testing.assert_close(found_losses, losses, equal_nan=True, **bounds)
     torch.testing.assert_close(found, wanted, equal_nan=True, **bounds)
     return results[0][1]
+
+
+class Fused(torch.autograd.Function):
+    """A fused loss: its backward pass knows nothing of what happened to the forward's result."""
+
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x.square().mean()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        (x,) = ctx.saved_tensors
+        return gradient * 2 * x / x.numel()

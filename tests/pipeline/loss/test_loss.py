@@ -9,7 +9,7 @@ from torch.nn import functional as F
 
 from stagewire.pipeline import PipelineError
 from stagewire.pipeline.loss import Loss
-from tests.pipeline.loss.losses import Driver, assert_exact, gradients, on_replicas, unsplit
+from tests.pipeline.loss.losses import Driver, Fused, assert_exact, gradients, on_replicas, unsplit
 from tests.pipeline.ranks import Apply, assert_matches_unsplit, mlp, on_pipeline, regression
 
 CLASSES = 5
@@ -42,20 +42,6 @@ def relabel_in_place(logits, y):
 def divide_by_selected(logits, y):
     kept = per_token(logits, y)[y >= 0]
     return kept.sum() * y.numel() / len(kept)
-
-
-class WrongIfRescaled(torch.autograd.Function):
-    """A fused loss: its backward pass knows nothing of what happened to the forward's result."""
-
-    @staticmethod
-    def forward(ctx, x):
-        ctx.save_for_backward(x)
-        return x.square().mean()
-
-    @staticmethod
-    def backward(ctx, gradient):
-        (x,) = ctx.saved_tensors
-        return gradient * 2 * x / x.numel()
 
 
 BY_SHARES = {
@@ -98,7 +84,7 @@ JOINED = {
     "selected by output": lambda o, y: o[o > 0].mean(),
     "largest": lambda o, y: per_token(o, y).max(),
     "in-place operands": relabel_in_place,
-    "fused": lambda o, y: WrongIfRescaled.apply(o),
+    "fused": lambda o, y: Fused.apply(o),
     "fixed batch size": lambda o, y: F.cross_entropy(o.view(48, CLASSES), y.view(48)),
 }
 

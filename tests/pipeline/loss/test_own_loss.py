@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from stagewire.pipeline import PipelineError
-from tests.pipeline.loss.losses import Driver, assert_exact, gradients, on_replicas, unsplit
+from tests.pipeline.loss.losses import Driver, Fused, assert_exact, gradients, on_replicas, unsplit
 from tests.pipeline.ranks import assert_matches_unsplit, on_pipeline
 
 CLASSES = 5
@@ -83,18 +83,6 @@ def contrastive(logits, y=None, _=None):
 
 def balance(logits):
     return logits.softmax(-1).mean((0, 1)).square().sum()
-
-
-class Fused(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        ctx.save_for_backward(x)
-        return x.square().mean()
-
-    @staticmethod
-    def backward(ctx, gradient):
-        (x,) = ctx.saved_tensors
-        return gradient * 2 * x / x.numel()
 
 
 AT_ONCE = {
