@@ -62,3 +62,10 @@ def gpu_channel(request, setup):
     if request.param == "nccl" and not setup.library:
         _card_with("nccl")
     return request.param
+
+
+@pytest.fixture(scope="module", params=["one_card", "two_cards"])
+def apart(request, setup):
+    if request.param == "two_cards" and not setup.library and count_devices() < 2:
+        pytest.skip("there is only one GPU")
+    return request.param == "two_cards"

@@ -77,15 +77,22 @@ def _serve(rank, connect, pipes):
 class Session:
     """Over streams, both ranks run each scenario. Over RPC, w0 does. A failure brings new ones."""
 
-    def __init__(self, setup, connect, channels):
-        self._recipe, self._job = (setup, connect, channels), None
+    def __init__(self, setup, connect, channels, apart=False):
+        """Ranks that are `apart` each see another card."""
+        self._recipe, self._job = (setup, connect, channels, apart), None
 
     def run(self, scenario, *args):
         if self._job is None:
-            setup, connect, channels = self._recipe
-            self._job = Job()
+            setup, connect, channels, apart = self._recipe
+            self._job, envs = (
+                Job(),
+                [{"CUDA_VISIBLE_DEVICES": card} if apart else {} for card in "01"],
+            )
             self._pipes, theirs = zip(context.Pipe(), context.Pipe(), strict=True)
-            self._ranks = setup.start_both(self._job, _serve, connect, theirs, channels=channels)
+            self._ranks = [
+                setup.start(self._job, _serve, rank, connect, theirs, channels=channels, env=env)
+                for rank, env in enumerate(envs)
+            ]
             for pipe in theirs:
                 pipe.close()
         failures = []

@@ -15,8 +15,8 @@ NOISE = np.random.default_rng(0).integers(0, 256, 7 * MIB, dtype=np.uint8)
 
 
 @pytest.fixture(scope="module")
-def session(setup, gpu_channel):
-    with closing(Session(setup, streams_of, gpu_channel)) as session:
+def session(setup, gpu_channel, apart):
+    with closing(Session(setup, streams_of, gpu_channel, apart)) as session:
         yield session
 
 

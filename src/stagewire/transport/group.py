@@ -69,6 +69,7 @@ class Group:
         self.closed = False
         self.gpu_channels: frozenset[str] = frozenset()  # those that may be chosen
         self.gpu_linger = 60.0  # how long a lost peer's unread GPU arrays are kept
+        self.gpu_overlap = False  # whether slow copies leave the caller's stream free
         self.gpus: Shipping | None = None
         self._starting_gpus = signal_safe(threading.Lock())
         self._departed: list[Peer] = []  # those that are still listed, oldest first
@@ -133,7 +134,7 @@ class Group:
             from stagewire.transport.gpu.shipping import Shipping
 
             with self._starting_gpus:
-                self.gpus = self.gpus or Shipping(self, self.gpu_linger)
+                self.gpus = self.gpus or Shipping(self)
         return self.gpus
 
     def on_gpu_notice(self, peer: Peer, notice: tuple[Any, ...]) -> None:

@@ -33,6 +33,7 @@ class Streams:
         self._any_gpu = False
         if group:
             group.gpu_linger = math.inf  # a stream's values can be read until it is closed
+            group.gpu_overlap = True
             group.serve(partial(_serve, group))
             weakref.finalize(self, group.close, "", True)
 

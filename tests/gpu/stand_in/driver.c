@@ -483,6 +483,12 @@ int cuDeviceGetName(char* out, int size, int device) {
   return OK;
 }
 
+int cuDeviceGetPCIBusId(char* out, int size, int device) {
+  const char* list = getenv("CUDA_VISIBLE_DEVICES");  // of single digits
+  snprintf(out, size, "0000:0%c:00.0", list ? list[2 * device] : '0' + device);
+  return OK;
+}
+
 int cuDevicePrimaryCtxRetain(Context** out, int device) {
   STARTED;
   if (!contexts[device].legacy) contexts[device] = (Context){device, new_stream(device)};

@@ -9,7 +9,7 @@ import logging
 import os
 import threading
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from importlib import resources
 
@@ -39,6 +39,7 @@ class Device:
         if ordinal >= (count := cuda.count_devices()):
             raise DeviceError(f"there is no cuda:{ordinal}; {count} GPUs are visible")
         self._context = made_by(cu.cuDevicePrimaryCtxRetain, made_by(cu.cuDeviceGet, ordinal))
+        self.card = cuda.describe(cu.cuDeviceGetPCIBusId, ordinal)  # the same in every process
         self._popped = ctypes.byref(ctypes.c_void_p())
         self._gather = 0
         self.marks_all_streams = False
@@ -107,9 +108,8 @@ class Device:
 
     def make_wait(self, stream: int, other: int) -> None:
         """Order what `stream` is given from now on after what `other` has been given."""
-        event = self.new_event()
+        event = self._recorded(lambda event: self.cu.cuEventRecord(event, other))
         try:
-            self.cu.cuEventRecord(event, other)
             self.cu.cuStreamWaitEvent(stream, event, 0)
         finally:
             self.cu.cuEventDestroy(event)
@@ -117,8 +117,7 @@ class Device:
     def mark(self, stream: int) -> int:
         """A new event, behind what the stream has been given. End it with `forget`."""
         with self:
-            self.cu.cuEventRecord(event := self.new_event(), stream)
-        return event
+            return self._recorded(lambda event: self.cu.cuEventRecord(event, stream))
 
     def forget(self, event: int) -> None:
         with self:
@@ -126,9 +125,12 @@ class Device:
 
     def mark_all_streams(self) -> int:
         """A new event, behind all that any stream has been given. See `marks_all_streams`."""
+        return self._recorded(functools.partial(self.cu.cuCtxRecordEvent, self._context))
+
+    def _recorded(self, record: Callable[[int], object]) -> int:
         event = self.new_event()
         try:
-            self.cu.cuCtxRecordEvent(self._context, event)
+            record(event)
         except DeviceError:
             self.cu.cuEventDestroy(event)
             raise

@@ -68,8 +68,9 @@ class IpcOutlet(Outlet):
         self._counters = request(self._device, self._invite)
 
     def _invite(self, key: bytes) -> None:
-        # The driver refuses a process its own handles.
-        self._local = self.ask("open", key) == _this_process()
+        process, card = self.ask("open", key)
+        self._local = process == _this_process()  # The driver refuses a process its own handles.
+        self.leaves_card = card != self._device.card
 
     def send(self, pieces: Sequence[Piece], size: int, stream: int, timeout: float) -> Any:
         if (slot := self._pool.take(size)) is None:
@@ -79,7 +80,7 @@ class IpcOutlet(Outlet):
         turn = (self._turns[number] + 1) & 0xFFFFFFFF
         # After an error the slot stays taken, since some of the copies may be under way.
         with self._device:
-            mapped = not self._local or self.key[0] == self.key[1]
+            mapped = not (self._local and self.leaves_card)
             self._device.copy(packing(pieces, slot.address), stream, mapped)
             self._counters.write(FILLED + number, turn, stream)
         self._turns[number] = turn
@@ -152,7 +153,7 @@ class IpcInlet(Inlet):
         self._lock = signal_safe(threading.Lock())  # for those two, and `_closed`
         self._closed = False
         self._counters = offer(self._device, *invitation)
-        return _this_process()
+        return _this_process(), self._device.card
 
     def on_allocate(self, id: int, size: int) -> tuple[int, bytes]:
         buffer, handle = Buffer(self._device, size), IpcHandle()

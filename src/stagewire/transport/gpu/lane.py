@@ -42,6 +42,7 @@ class End:
     """It can have the methods of the other end called whose names start with `on_`."""
 
     other: ClassVar[int]
+    leaves_card = False  # the copies that it gives a stream cross PCIe or NVLink
 
     def __init__(self, peer: Peer, me: int, progress: ProgressThread, key: Key) -> None:
         self.peer, self.link, self.me, self.progress, self.key = peer, peer.link, me, progress, key

@@ -21,10 +21,11 @@ from stagewire.transport.gpu.ipc import IpcInlet, IpcOutlet
 from stagewire.transport.gpu.lane import TO_INLET, End, Inlet, Key, Outlet, Piece
 from stagewire.transport.gpu.maps import CPU, name_of
 from stagewire.transport.gpu.nccl import NcclInlet, NcclOutlet
+from stagewire.transport.gpu.overlap import SMALLEST_OVERLAPPED, Overlap
 from stagewire.transport.gpu.progress import ProgressThread
 from stagewire.transport.gpu.staging import StagingInlet, StagingOutlet
 from stagewire.transport.gpu.waiting import in_background, soon
-from stagewire.transport.group import Peer
+from stagewire.transport.group import Group, Peer
 
 _CHANNELS: dict[str, tuple[type[Outlet], type[Inlet]]] = {
     IPC: (IpcOutlet, IpcInlet),
@@ -36,10 +37,10 @@ _TRIAL_BYTES = 48 << 10
 
 
 class Lanes:
-    def __init__(
-        self, peer: Peer, me: int, allowed: frozenset[str], forget: Callable[[], object]
-    ) -> None:
-        self.peer, self._me, self._allowed, self._forget = peer, me, allowed, forget
+    def __init__(self, group: Group, peer: Peer, forget: Callable[[], object]) -> None:
+        self.peer, self._me, self._forget = peer, group.me.id, forget
+        self._allowed, self._overlapping = group.gpu_channels, group.gpu_overlap
+        self._overlaps: dict[tuple[int, int], Overlap] = {}  # by direction and device
         self._outlets: dict[Key, Outlet] = {}
         self.inlets: dict[Key, Inlet] = {}
         # By the two devices: the outlet, and why no faster channel was chosen.
@@ -72,7 +73,16 @@ class Lanes:
         if failure := self.peer.link.failure():
             raise failure
         outlet = self.choose(source, target)[0]
+        if not (overlap := self._overlap_for(outlet, source, size)):
+            return self._send(outlet, pieces, size, stream, timeout)
+        with overlap.sending(pieces, size, stream) as (pieces, stream):
+            return self._send(outlet, pieces, size, stream, timeout)
+
+    def _send(
+        self, outlet: Outlet, pieces: Sequence[Piece], size: int, stream: int, timeout: float
+    ) -> tuple[Outlet, Any]:
         if (ticket := outlet.send(pieces, size, stream, timeout)) is None:
+            source, target, _ = outlet.key
             with self._choosing:
                 if (source, target) not in self._spare:
                     self._spare[source, target] = self._open((source, target, STAGING))
@@ -123,7 +133,27 @@ class Lanes:
                     raise DeviceError("there is no GPU memory for its buffers")
                 outlet.ask("prove", ticket, seed)
 
-    # Answering
+    def _overlap_for(self, end: End, device: int, size: int) -> Overlap | None:
+        if not (self._overlapping and end.leaves_card and size >= SMALLEST_OVERLAPPED):
+            return None
+        key = end.other, device
+        return self._overlaps.get(key) or self._overlaps.setdefault(key, Overlap(device_at(device)))
+
+    # Receiving
+
+    def receive(
+        self,
+        inlet: Inlet,
+        ticket: Any,
+        pieces: Sequence[Piece],
+        size: int,
+        stream: int,
+        timeout: float | None,
+    ) -> None:
+        if not (overlap := self._overlap_for(inlet, inlet.key[1], size)):
+            return inlet.receive(ticket, pieces, size, stream, timeout)
+        with overlap.receiving(pieces, size, stream) as (pieces, stream):
+            return inlet.receive(ticket, pieces, size, stream, timeout)
 
     def on_notice(
         self, to: int, key: Key, what: str, arguments: tuple[Any, ...], tag: int | None
@@ -183,7 +213,13 @@ class Lanes:
         ends: list[End] = [*_taken_from(self._outlets), *_taken_from(self.inlets)]
         for end in ends:
             end.abandon()
-        return in_background(_end, ends, self._progress.stop)
+        return in_background(_end, ends, self._finish)
+
+    def _finish(self) -> None:
+        for overlap in _taken_from(self._overlaps):
+            with suppress(DeviceError):
+                overlap.close()
+        self._progress.stop()
 
     def _ends(self) -> list[End]:
         return [*self._outlets.copy().values(), *self.inlets.copy().values()]
@@ -194,10 +230,13 @@ class Lanes:
     def _tick(self) -> None:
         if time.monotonic() > self._close_at:
             self.close()
+        before = time.monotonic() - _LONGEST_IDLE
         for outlet, _ in self.chosen.copy().values():
-            outlet.trim(time.monotonic() - _LONGEST_IDLE)
+            outlet.trim(before)
         for end in *self._spare.copy().values(), *self.inlets.copy().values():
-            end.trim(time.monotonic() - _LONGEST_IDLE)
+            end.trim(before)
+        for overlap in self._overlaps.copy().values():
+            overlap.pool.trim(before)
 
 
 def _check(inlet: Inlet, ticket: Any, seed: int) -> None:
@@ -212,7 +251,7 @@ def _check(inlet: Inlet, ticket: Any, seed: int) -> None:
             raise DeviceError("a trial transfer arrived with wrong bytes")
 
 
-def _taken_from(ends: dict[Key, Any]) -> list[Any]:
+def _taken_from(ends: dict[Any, Any]) -> list[Any]:
     return [end for key in ends.copy() if (end := ends.pop(key, None))]
 
 

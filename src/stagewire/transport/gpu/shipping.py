@@ -11,7 +11,7 @@ from stagewire._native import Handle, Packet, Parcel
 from stagewire.errors import ClosedError, PeerDiedError
 from stagewire.locks import signal_safe
 from stagewire.transport.gpu.device import device_at
-from stagewire.transport.gpu.lane import LOANS_LIMIT, SMALLEST_LOAN, Inlet, Piece
+from stagewire.transport.gpu.lane import LOANS_LIMIT, SMALLEST_LOAN, Piece
 from stagewire.transport.gpu.lanes import Lanes
 from stagewire.transport.gpu.libraries import Layout, Library, library_of, named
 from stagewire.transport.gpu.maps import CPU
@@ -63,8 +63,8 @@ def _divide(arrays: dict[int, Any]) -> list[dict[int, Any]]:
 class Shipping:
     """A group's lanes."""
 
-    def __init__(self, group: Group, linger: float) -> None:
-        self._group, self._linger = group, linger
+    def __init__(self, group: Group) -> None:
+        self._group = group
         self._lanes: dict[int, Lanes] = {}  # by the peer's id
         self._lock = signal_safe(threading.Lock())
         self._closed = False
@@ -80,9 +80,7 @@ class Shipping:
             if self._closed:
                 raise ClosedError("this worker has shut down")
             if id not in self._lanes:
-                self._lanes[id] = Lanes(
-                    peer, group.me.id, group.gpu_channels, lambda: self._lanes.pop(id, None)
-                )
+                self._lanes[id] = Lanes(group, peer, lambda: self._lanes.pop(id, None))
             return self._lanes[id]
 
     def channels(self, peer: Peer) -> dict[tuple[int, int], tuple[str, str]]:
@@ -132,15 +130,15 @@ class Shipping:
     ) -> dict[int, Any]:
         """The arrays by place, valid on the current streams. `timeout` is as `Inlet.receive`'s."""
         arrived: dict[int, Any] = {}
-        left = deque(shipments)  # whose tickets have not been used
+        lanes, left = self._lanes.get(sender), deque(shipments)  # whose tickets are unused
         try:
             while left:
-                name, _, target, channel, ticket, places, layouts, alone = left[0]
+                name, source, target, channel, ticket, places, layouts, alone = left[0]
                 library = named(name)
                 if channel is None:
                     arrays = [library.empty(layout, target) for layout in layouts]
                     left.popleft()
-                elif not (inlet := self._inlet(sender, left[0])):
+                elif not (lanes and (inlet := lanes.inlets.get((source, target, channel)))):
                     raise PeerDiedError("GPU arrays were dropped, as their sender had long gone")
                 elif alone and inlet.can_lend(ticket) and library.can_borrow():
                     stream = _stream_for(library, target)
@@ -150,28 +148,24 @@ class Shipping:
                     arrays = [library.empty(layout, target) for layout in layouts]
                     stream = _stream_for(library, target)
                     left.popleft()
-                    inlet.receive(ticket, *_lay_out(library, arrays), stream, timeout)
+                    lanes.receive(inlet, ticket, *_lay_out(library, arrays), stream, timeout)
                 arrived.update(zip(places, arrays, strict=True))
         finally:
             self.discard(sender, left)
         return arrived
 
     def discard(self, sender: int, shipments: Iterable[Shipment]) -> None:
-        for shipment in shipments:
-            if inlet := self._inlet(sender, shipment):
-                inlet.on_discard(shipment[4])
-
-    def _inlet(self, sender: int, shipment: Shipment) -> Inlet | None:
-        _, source, target, channel = shipment[:4]
         lanes = self._lanes.get(sender)
-        return lanes.inlets.get((source, target, channel)) if lanes and channel else None
+        for _, source, target, channel, ticket, *_ in shipments:
+            if lanes and channel and (inlet := lanes.inlets.get((source, target, channel))):
+                inlet.on_discard(ticket)
 
     def on_lost(self, peer: Peer) -> None:
         with self._lock:
             lanes = self._lanes.get(peer.member.id)
         if lanes:
             self.has_lost = True
-            lanes.on_lost(self._linger)
+            lanes.on_lost(self._group.gpu_linger)
 
     def check(self) -> None:
         """Raise if a stream was let go on with an array that its lost sender never filled."""
