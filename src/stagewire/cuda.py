@@ -47,6 +47,7 @@ SIGNATURES: dict[str, tuple[type[Any], ...]] = {
     "cuCtxPopCurrent_v2": (_P,),
     "cuCtxRecordEvent": (_P, _P),  # from CUDA 12.5 on
     "cuThreadExchangeStreamCaptureMode": (_P,),
+    "cuMemGetInfo_v2": (_P, _P),
     "cuMemAlloc_v2": (_P, c_size_t),
     "cuMemFree_v2": (_P,),
     "cuMemHostAlloc": (_P, c_size_t, c_uint),

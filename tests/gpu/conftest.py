@@ -1,8 +1,10 @@
 """Every scenario runs on the stand-in. Where there is a card, it runs on that too."""
 
+import functools
 import importlib.util
 import os
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -66,6 +68,16 @@ def gpu_channel(request, setup):
 
 @pytest.fixture(scope="module", params=["one_card", "two_cards"])
 def apart(request, setup):
-    if request.param == "two_cards" and not setup.library and count_devices() < 2:
-        pytest.skip("there is only one GPU")
-    return request.param == "two_cards"
+    if request.param == "one_card":
+        return False
+    if not setup.library and not _have_peer_access():
+        pytest.skip("there are no two GPUs with peer access")
+    return True
+
+
+@functools.cache
+def _have_peer_access():
+    """Asked in another process, since it starts CUDA."""
+    code = "import torch; assert torch.cuda.can_device_access_peer(0, 1)"
+    command = sys.executable, "-c", code
+    return count_devices() > 1 and not subprocess.run(command, capture_output=True).returncode

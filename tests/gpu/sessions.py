@@ -84,10 +84,10 @@ class Session:
     def run(self, scenario, *args):
         if self._job is None:
             setup, connect, channels, apart = self._recipe
-            self._job, envs = (
-                Job(),
-                [{"CUDA_VISIBLE_DEVICES": card} if apart else {} for card in "01"],
-            )
+            cards = os.environ.get("CUDA_VISIBLE_DEVICES", "0,1").split(",")
+            cards = "01" if setup.library else cards
+            envs = [{"CUDA_VISIBLE_DEVICES": cards[rank]} if apart else {} for rank in range(2)]
+            self._job = Job()
             self._pipes, theirs = zip(context.Pipe(), context.Pipe(), strict=True)
             self._ranks = [
                 setup.start(self._job, _serve, rank, connect, theirs, channels=channels, env=env)

@@ -47,7 +47,7 @@ def slots_in_use():
     lanes = current.runtime().group.gpus._lanes.values()
     outlets = [outlet for peer in lanes for outlet, _ in peer.chosen.values()]
     pools = [getattr(outlet, "_pinned", outlet) for outlet in outlets]
-    pools = [getattr(pool, "_pool", pool) for pool in pools]
+    pools = [getattr(pool, "pool", None) or pool._pool for pool in pools]
     return sum(not slot.free() for pool in pools for s in pool._segments for slot in s.slots)
 
 

@@ -1,5 +1,7 @@
 """A stream computes while what it has sent, or is about to read, crosses the bus."""
 
+import sys
+import threading
 from contextlib import closing
 
 import numpy as np
@@ -8,10 +10,14 @@ import pytest
 from stagewire.transport.gpu import lanes, overlap
 from stagewire.transport.gpu.device import device_at
 from stagewire.transport.gpu.lane import TO_INLET, TO_OUTLET
+from stagewire.transport.gpu.libraries import named
+from stagewire.transport.gpu.pool import slot_size
+from tests.gpu import stand_in as fake
 from tests.gpu.kits import Stall, kit
 from tests.gpu.sessions import Session, streams_of
-from tests.gpu.test_conformance import check, meet, recv, rehearse, send
+from tests.gpu.test_conformance import NOISE, check, meet, recv, rehearse, send
 from tests.gpu.test_loans import lanes_of
+from tests.jobs import results
 from tests.transport.peers import MIB, eventually
 
 SIZE = 5 * MIB
@@ -24,8 +30,26 @@ def staged(setup):
 
 
 def side_of(streams, direction):
-    (side,) = lanes_of(streams)._overlaps[direction, 0]._sides.values()
-    return side
+    (side,) = lanes_of(streams)._overlaps[direction, 0]._sides
+    return side.stream
+
+
+def buffer_bytes(streams):
+    sides = (side for each in lanes_of(streams)._overlaps.values() for side in each._sides)
+    return sum(buffer.size for side in sides for buffer in side._buffers)
+
+
+def warm_up(streams, count):
+    """The channel's buffers, too, have had `count` arrays in flight at once."""
+    array = rehearse(streams, SIZE, count)
+    with kit().stalled():
+        for _ in range(count):
+            send(streams, array)
+    with kit().stalled():
+        got = [recv(streams) for _ in range(count)]
+    kit().host(got[-1])
+    meet(streams)
+    return array
 
 
 def full(value):
@@ -33,13 +57,13 @@ def full(value):
 
 
 def the_sender_computes_and_overwrites_during_a_slow_transfer(streams):
-    array = rehearse(streams, SIZE, 3)
+    array = warm_up(streams, 2)
     if streams.rank == 1:
-        for value in 1, 2, 3:
+        for value in 1, 2:
             check(recv(streams), full(value))
         return
     stall = Stall(side_of(streams, TO_INLET))
-    for value in 1, 2, 3:
+    for value in 1, 2:
         kit().fill(array, value)
         send(streams, array)
     kit().fill(array, 9)
@@ -49,7 +73,7 @@ def the_sender_computes_and_overwrites_during_a_slow_transfer(streams):
 
 
 def an_array_reaches_the_card_while_the_receiver_computes(streams):
-    array = rehearse(streams, SIZE, 2)
+    array = warm_up(streams, 2)
     if streams.rank == 0:
         for value in 1, 2:
             kit().fill(array, value)
@@ -76,17 +100,34 @@ def the_receiver_reads_only_what_has_reached_the_card(streams):
     return check(got, full(4))
 
 
-def an_array_too_large_for_the_buffers_goes_directly(streams):
-    array = rehearse(streams, SIZE, 1)
-    kit().fill(array, 5)
-    stalls = [Stall(side_of(streams, direction)) for direction in (TO_INLET, TO_OUTLET)]
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(overlap, "_LIMIT", SIZE)
-        send(streams, array)
-        check(recv(streams), full(5))
-    for stall in stalls:
-        assert stall.holds
-        stall.end()
+def two_buffers_serve_hosts_that_run_far_ahead(streams):
+    array = warm_up(streams, 6)
+    before = buffer_bytes(streams)
+    if streams.rank == 0:
+        stall = Stall(side_of(streams, TO_INLET))
+        for value in range(6):
+            kit().fill(array, value)
+            send(streams, array)
+        stall.end_soon()
+    else:
+        with kit().stalled():
+            got = [recv(streams) for _ in range(6)]
+        for value, array in enumerate(got):
+            check(array, full(value))
+    assert buffer_bytes(streams) == before == 4 * slot_size(SIZE)
+
+
+def a_stalled_caller_takes_no_side_stream_that_another_is_about_to_use(streams):
+    if streams.rank == 1:
+        return
+    each, other = overlap.Overlap(device_at(0)), kit().new_stream()
+    array, handle = kit().array(full(0)), named(kit().name).handle_of(other)
+    pieces = [(named(kit().name).address_of(array), 0, SIZE)]
+    with closing(each), each.sending(pieces, SIZE, 0) as (_, first):
+        with device_at(0):
+            device_at(0).finish(first)
+        with each.sending(pieces, SIZE, handle) as (_, second):
+            assert first != second
 
 
 def passing_streams_leave_no_side_streams_or_buffers(streams):
@@ -97,7 +138,7 @@ def passing_streams_leave_no_side_streams_or_buffers(streams):
     assert [len(each._sides) for each in overlaps] == [1, 1]
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(lanes, "_LONGEST_IDLE", 0)
-        eventually(lambda: lanes_of(streams)._tick() or not any(o.pool.size for o in overlaps))
+        eventually(lambda: lanes_of(streams)._tick() or not buffer_bytes(streams))
         meet(streams)
 
 
@@ -107,7 +148,8 @@ def passing_streams_leave_no_side_streams_or_buffers(streams):
         the_sender_computes_and_overwrites_during_a_slow_transfer,
         an_array_reaches_the_card_while_the_receiver_computes,
         the_receiver_reads_only_what_has_reached_the_card,
-        an_array_too_large_for_the_buffers_goes_directly,
+        two_buffers_serve_hosts_that_run_far_ahead,
+        a_stalled_caller_takes_no_side_stream_that_another_is_about_to_use,
         passing_streams_leave_no_side_streams_or_buffers,
     ],
 )
@@ -124,3 +166,42 @@ def test_ipc_takes_a_side_stream_only_between_two_cards(setup, apart):
     overlapping = the_sender_computes_and_overwrites_during_a_slow_transfer
     with closing(Session(setup, streams_of, "ipc", apart)) as session:
         session.run(overlapping if apart else nothing_is_copied_aside)
+
+
+def receive_two(rank):
+    with streams_of(rank) as streams:
+        if rank == 0:
+            for value in range(2):
+                send(streams, kit().array(full(value)))
+            return recv(streams)
+        got = [recv(streams), recv(streams)]
+        for value, array in enumerate(got):
+            check(array, full(value))
+        send(streams, None)
+        return buffer_bytes(streams)
+
+
+def test_a_card_that_is_nearly_full_keeps_its_memory_for_the_arrays(job, stand_in):
+    limits = {}, {"STAND_IN_MEMORY": str(3 * SIZE)}
+    ranks = [stand_in.start(job, receive_two, r, channels="staging", env=limits[r]) for r in (0, 1)]
+    assert results(ranks)[1] == 0
+
+
+def test_a_driver_that_refuses_loses_no_array(job, stand_in):
+    failing = {"STAND_IN_FAIL": "cuMemGetInfo_v2"}
+    assert results(stand_in.start_both(job, receive_two, channels="staging", env=failing))[1] == 0
+
+
+def grow_and_close(rank):
+    with streams_of(rank) as streams:
+        for size in MIB, MIB, SIZE, MIB, SIZE:
+            send(streams, kit().array(NOISE[:size]))
+            check(recv(streams), NOISE[:size])
+        assert buffer_bytes(streams) == 2 * (slot_size(SIZE) + MIB)
+    eventually(lambda: not any(t.name == "stagewire-gpu" for t in threading.enumerate()))
+    of_cupy = sum(size * len(blocks) for (_, _, size), blocks in sys.modules["cupy"]._free.items())
+    return (fake.counter("device_bytes") - of_cupy) // MIB, fake.counter("events")
+
+
+def test_buffers_grow_with_the_arrays_and_go_with_the_streams(job, stand_in):
+    assert results(stand_in.start_both(job, grow_and_close, channels="staging")) == [(0, 0)] * 2

@@ -7,6 +7,7 @@ import sys
 import threading
 from contextlib import closing, contextmanager
 from types import SimpleNamespace
+from unittest.mock import create_autospec
 
 import pytest
 import torch
@@ -20,6 +21,7 @@ from stagewire.pipeline.gradients.gloo_sums import GlooSums
 from stagewire.pipeline.gradients.nccl_sums import NcclSums
 from stagewire.pipeline.group import Group, Tag
 from stagewire.pipeline.skip import pop, skippable, stash
+from stagewire.transport.gpu.overlap import SMALLEST_OVERLAPPED, Overlap
 from tests.gpu.kits import Stall
 from tests.gpu.sessions import Session
 from tests.gpu.test_faults import die
@@ -81,6 +83,16 @@ def check_step(model, x, y, tolerance=1e-4, **options):
         for name, parameter in pipe.named_parameters():
             close(parameter.grad, whole.get_parameter(name).grad, tolerance)
         close(pipe.evaluate(x), output.detach(), tolerance)
+
+
+def large_activations_that_cross_on_side_streams(_):
+    x, y = torch.randn(2, SMALLEST_OVERLAPPED // 4, 4, generator=torch.Generator().manual_seed(1))
+    spy = create_autospec(Overlap.sending, side_effect=Overlap.sending)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("STAGEWIRE_CHANNELS", "staging")
+        patch.setattr(Overlap, "sending", spy)
+        check_step(layers(), x, y, microbatches=4)
+    assert spy.call_count >= 4
 
 
 def a_sequential_with_class_weights(_):
@@ -212,6 +224,7 @@ def saving_and_loading(_, path):
 @pytest.mark.parametrize(
     "scenario",
     [
+        large_activations_that_cross_on_side_streams,
         a_sequential_with_class_weights,
         a_model_with_its_own_forward_is_measured_and_recomputed,
         a_skip_crosses_a_v,

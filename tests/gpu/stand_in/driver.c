@@ -351,11 +351,21 @@ static char* map(size_t size, int flags, int fd) {
   return mmap(NULL, size, PROT_READ | PROT_WRITE, flags, fd, 0);
 }
 
+static size_t capacity(void) {
+  const char* limit = getenv("STAND_IN_MEMORY");
+  return limit ? strtoull(limit, NULL, 10) : 80ull << 30;
+}
+
+int cuMemGetInfo_v2(size_t* unused, size_t* total) {
+  IN_CONTEXT;
+  *unused = (*total = capacity()) - device_bytes;
+  return OK;
+}
+
 int cuMemAlloc_v2(char** out, size_t size) {
   IN_CONTEXT;
-  const char* limit = getenv("STAND_IN_MEMORY");
   if (!size) return INVALID_VALUE;
-  if (limit && device_bytes + size > strtoull(limit, NULL, 10)) return OUT_OF_MEMORY;
+  if (device_bytes + size > capacity()) return OUT_OF_MEMORY;
   const int fd = memfd_create("device", MFD_CLOEXEC);
   REQUIRE(!ftruncate(fd, size), "there is no room");
   *out = add(NULL, map(size, MAP_SHARED, fd), size, OWN, fd);

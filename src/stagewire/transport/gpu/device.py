@@ -144,6 +144,10 @@ class Device:
         if not soon(lambda: self.cu.cuStreamQuery(stream), PROBE_PATIENCE):
             raise DeviceError(f"a trial copy did not end within {PROBE_PATIENCE:g} s")
 
+    def free_bytes(self) -> int:
+        with self:
+            return made_by(self.cu.cuMemGetInfo, ctypes.byref(ctypes.c_size_t()))
+
     def allocate(self, size: int) -> int:
         with self:
             return made_by(self.cu.cuMemAlloc, size)

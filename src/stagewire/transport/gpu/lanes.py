@@ -217,8 +217,7 @@ class Lanes:
 
     def _finish(self) -> None:
         for overlap in _taken_from(self._overlaps):
-            with suppress(DeviceError):
-                overlap.close()
+            overlap.close()
         self._progress.stop()
 
     def _ends(self) -> list[End]:
@@ -236,7 +235,7 @@ class Lanes:
         for end in *self._spare.copy().values(), *self.inlets.copy().values():
             end.trim(before)
         for overlap in self._overlaps.copy().values():
-            overlap.pool.trim(before)
+            overlap.trim(before)
 
 
 def _check(inlet: Inlet, ticket: Any, seed: int) -> None:

@@ -14,6 +14,7 @@ import ctypes
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -24,10 +25,9 @@ from stagewire.transport.codec import pack, unpack
 from stagewire.transport.gpu.device import Device, device_at
 from stagewire.transport.gpu.lane import Inlet, Outlet, Piece, new_tag, packing, unpacking
 from stagewire.transport.gpu.maps import CPU
-from stagewire.transport.gpu.marked_pool import MarkedPool
-from stagewire.transport.gpu.pool import GRAIN, Slot
+from stagewire.transport.gpu.pool import GRAIN, Pool, Slot
 from stagewire.transport.gpu.progress import Task
-from stagewire.transport.gpu.waiting import soon, wait_for
+from stagewire.transport.gpu.waiting import in_background, patience_to_close, soon, wait_for
 
 _CHUNK = GRAIN
 _LARGEST_IN_TICKET = 64 << 10  # a note's longest string
@@ -49,18 +49,25 @@ def chunks_of(pieces: Sequence[Piece], size: int) -> Iterator[tuple[list[Piece],
         yield parts, end - start
 
 
-class _Pinned(MarkedPool):
-    def __init__(self, device: Device, link: Link) -> None:
-        super().__init__(device, _PINNED_LIMIT, pinned=True)
-        self._link = link
+class _Pinned:
+    """A pool of pinned slots, each with an event for the last copy that involved it."""
 
-    def wait_to_take(self, size: int, timeout: float) -> Slot:
+    def __init__(self, device: Device, link: Link) -> None:
+        self._device, self._link = device, link
+        self._events: dict[int, int] = {}
+        self.pool = Pool(
+            lambda id, size: device.allocate_pinned(size),
+            lambda segment: in_background(device.free_pinned, segment.address),
+            _PINNED_LIMIT,
+        )
+
+    def take(self, size: int, timeout: float) -> Slot:
         found: list[Slot] = []
 
         def attempt() -> bool:
-            if not found and (slot := self.take(size)):
+            if not found and (slot := self.pool.take(size)):
                 found.append(slot)
-            if not found and not self.size:
+            if not found and not self.pool.size:
                 raise self._link.failure() or DeviceError("there is no pinned memory to be had")
             return bool(found)
 
@@ -70,9 +77,23 @@ class _Pinned(MarkedPool):
 
     def copy(self, slot: Slot, copies: Sequence[Piece], stream: int) -> Callable[[], bool]:
         """Returns whether they have ended."""
-        with self.device:
-            self.device.copy(copies, stream)
-        return self.mark(slot, stream)
+        device = self._device
+        with device:
+            if not (event := self._events.get(slot.number)):
+                event = self._events[slot.number] = device.new_event()
+            device.copy(copies, stream)
+            device.cu.cuEventRecord(event, stream)
+        return partial(device.has_passed, event)
+
+    def close(self) -> None:
+        segments = self.pool.close()
+        slots = [slot for segment in segments for slot in segment.slots]
+        if soon(lambda: all(map(Slot.free, slots)), patience_to_close()):
+            for segment in segments:
+                self._device.free_pinned(segment.address)
+            with self._device:
+                while self._events:
+                    self._device.cu.cuEventDestroy(self._events.popitem()[1])
 
 
 class StagingOutlet(Outlet):
@@ -89,11 +110,11 @@ class StagingOutlet(Outlet):
         pinned, tag, count = self._pinned, new_tag(), 0
         try:
             for parts, length in chunks_of(pieces, size):
-                slot = pinned.wait_to_take(length, timeout)
+                slot = pinned.take(length, timeout)
                 copied = pinned.copy(slot, packing(parts, slot.address), stream)
                 if size <= _LARGEST_IN_TICKET and soon(copied):
                     ticket = ctypes.string_at(slot.address, size)
-                    pinned.give_back(slot)
+                    pinned.pool.give_back(slot)
                     return ticket
                 self._unsent.add(slot)
                 self.progress.run((self.key, stream), self._forward(tag, slot, length, copied))
@@ -115,7 +136,7 @@ class StagingOutlet(Outlet):
                 chunk = str(error)
             self.link.put(tag, pack(chunk), math.inf)
         finally:
-            self._pinned.give_back(slot, copied)
+            self._pinned.pool.give_back(slot, copied)
             self._unsent.discard(slot)
 
     def flushed(self) -> bool:
@@ -123,11 +144,11 @@ class StagingOutlet(Outlet):
 
     def trim(self, before: float) -> None:
         if self._pinned:
-            self._pinned.trim(before)
+            self._pinned.pool.trim(before)
 
     def close(self) -> None:
         if self._pinned:
-            self._pinned.free_all()
+            self._pinned.close()
 
 
 class StagingInlet(Inlet):
@@ -166,9 +187,9 @@ class StagingInlet(Inlet):
                 ctypes.memmove(*copy)
             return
         # From pageable memory, the driver would make the host wait for the stream.
-        slot = pinned.wait_to_take(size, deadline - time.monotonic())
+        slot = pinned.take(size, deadline - time.monotonic())
         ctypes.memmove(slot.address, source, size)
-        pinned.give_back(slot, pinned.copy(slot, unpacking(pieces, slot.address), stream))
+        pinned.pool.give_back(slot, pinned.copy(slot, unpacking(pieces, slot.address), stream))
 
     def on_discard(self, ticket: Any) -> None:
         if type(ticket) is not bytes and ticket[1]:
@@ -184,8 +205,8 @@ class StagingInlet(Inlet):
 
     def trim(self, before: float) -> None:
         if self._pinned:
-            self._pinned.trim(before)
+            self._pinned.pool.trim(before)
 
     def close(self) -> None:
         if self._pinned:
-            self._pinned.free_all()
+            self._pinned.close()
