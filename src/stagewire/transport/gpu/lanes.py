@@ -155,6 +155,8 @@ class Lanes:
         with overlap.receiving(pieces, size, stream) as (pieces, stream):
             return inlet.receive(ticket, pieces, size, stream, timeout)
 
+    # Answering
+
     def on_notice(
         self, to: int, key: Key, what: str, arguments: tuple[Any, ...], tag: int | None
     ) -> None:
