@@ -2,6 +2,7 @@
 
 import gc
 import os
+import threading
 import traceback
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ from dataclasses import dataclass
 from stagewire import rpc
 from tests.gpu import kits
 from tests.jobs import PATIENCE, Job, context
-from tests.transport.peers import join
+from tests.transport.peers import eventually, join
 
 CHANNELS = "ipc", "nccl", "staging"
 
@@ -57,6 +58,11 @@ def rpc_of(rank, device_map=None, **options):
     rpc.init_rpc(f"w{rank}", rank=rank, world_size=2, rpc_backend_options=settings)
     yield None
     rpc.shutdown()
+
+
+def await_teardown():
+    """Closed lanes free their buffers on threads of their own."""
+    eventually(lambda: not any(t.name == "stagewire-gpu" for t in threading.enumerate()))
 
 
 def _serve(rank, connect, pipes):

@@ -13,7 +13,7 @@ from stagewire.transport.gpu import lanes
 from stagewire.transport.gpu.pool import GRAIN
 from tests.gpu import stand_in as fake
 from tests.gpu.kits import kit
-from tests.gpu.sessions import CHANNELS, rpc_of, streams_of
+from tests.gpu.sessions import CHANNELS, await_teardown, rpc_of, streams_of
 from tests.gpu.test_calls import echo, full, on, values_in
 from tests.jobs import results
 from tests.transport.peers import MIB, PATIENCE, eventually
@@ -122,7 +122,7 @@ def close_and_count(rank):
     with streams_of(rank) as streams:
         streams.send(1 - rank, full(1))
         assert values_in(streams.recv(1 - rank)) == {1}
-    eventually(lambda: not any(t.name == "stagewire-gpu" for t in threading.enumerate()))
+    await_teardown()
     # What remains is the arrays' own, and the means of the trials.
     held = fake.counter("device_bytes") + fake.counter("pinned_bytes")
     return held // GRAIN, fake.counter("mappings"), fake.counter("events")

@@ -1,6 +1,5 @@
 """Large arrays, which stay in the buffer that they arrived in."""
 
-import threading
 from contextlib import closing
 
 import numpy as np
@@ -13,7 +12,7 @@ from stagewire.transport.gpu.lane import SMALLEST_LOAN
 from stagewire.transport.gpu.libraries import named
 from tests.gpu import stand_in as fake
 from tests.gpu.kits import Stall, kit
-from tests.gpu.sessions import Session, streams_of
+from tests.gpu.sessions import Session, await_teardown, streams_of
 from tests.gpu.test_conformance import NOISE, check, meet, recv, send
 from tests.gpu.test_faults import die
 from tests.jobs import results
@@ -180,7 +179,7 @@ def outlive(rank, killed, counted):
         if rank == 0:
             return die() if killed else None
         eventually(streams._link(0).failure)
-    eventually(lambda: not any(t.name == "stagewire-gpu" for t in threading.enumerate()))
+    await_teardown()
     check(array, NOISE[3 : 3 + SIZE])
     if counted:
         before = fake.counter("device_bytes")

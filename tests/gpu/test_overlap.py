@@ -1,7 +1,6 @@
 """A stream computes while what it has sent, or is about to read, crosses the bus."""
 
 import sys
-import threading
 from contextlib import closing
 
 import numpy as np
@@ -14,7 +13,7 @@ from stagewire.transport.gpu.libraries import named
 from stagewire.transport.gpu.pool import slot_size
 from tests.gpu import stand_in as fake
 from tests.gpu.kits import Stall, kit
-from tests.gpu.sessions import Session, streams_of
+from tests.gpu.sessions import Session, await_teardown, streams_of
 from tests.gpu.test_conformance import NOISE, check, meet, recv, rehearse, send
 from tests.gpu.test_loans import lanes_of
 from tests.jobs import results
@@ -198,7 +197,7 @@ def grow_and_close(rank):
             send(streams, kit().array(NOISE[:size]))
             check(recv(streams), NOISE[:size])
         assert buffer_bytes(streams) == 2 * (slot_size(SIZE) + MIB)
-    eventually(lambda: not any(t.name == "stagewire-gpu" for t in threading.enumerate()))
+    await_teardown()
     of_cupy = sum(size * len(blocks) for (_, _, size), blocks in sys.modules["cupy"]._free.items())
     return (fake.counter("device_bytes") - of_cupy) // MIB, fake.counter("events")
 
