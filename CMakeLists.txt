@@ -17,7 +17,7 @@ set(warnings -Wall -Wextra -Wconversion $<$<BOOL:${STAGEWIRE_STRICT}>:-Werror>)
 
 # Everything that knows nothing of Python.
 file(GLOB core_sources CONFIGURE_DEPENDS
-     csrc/os/*.cpp csrc/memory/*.cpp csrc/channel/*.cpp csrc/core/*.cpp)
+     csrc/os/*.cpp csrc/memory/*.cpp csrc/channel/*.cpp csrc/core/*.cpp csrc/gpu/*.cpp)
 add_library(stagewire_core STATIC ${core_sources})
 target_include_directories(stagewire_core PUBLIC csrc)
 target_link_libraries(stagewire_core PUBLIC Threads::Threads)

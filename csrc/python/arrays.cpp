@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <numeric>
 
 #include "core/wire.h"
 #include "python/calls.h"
@@ -54,6 +55,11 @@ struct Torch {
 std::optional<Torch> torch;
 nb::handle ndarray_type;
 
+Torch& loaded_torch() {
+  if (!torch) torch = Torch(nb::module_::import_("torch"));
+  return *torch;
+}
+
 // Finds out which library's type this is, without importing anything.
 void recognise(nb::handle type) {
   const std::string_view name = reinterpret_cast<PyTypeObject*>(type.ptr())->tp_name;
@@ -98,8 +104,7 @@ bool view_plain(nb::handle tensor, uint16_t device_type, DlTensor& view) {
 std::optional<Source> export_tensor(nb::handle tensor, std::string& records) {
   DlTensor view;
   if (!view_plain(tensor, Device::kCpu, view)) return std::nullopt;
-  const bool requires_grad = nb::object(tensor.attr(torch->requires_grad)).is(Py_True);
-  return Layout::describe(view, Library::torch, requires_grad, records);
+  return describe_tensor(tensor, view, records);
 }
 
 bool numpy_has(nb::dlpack::dtype dtype) {
@@ -132,20 +137,12 @@ std::optional<Source> export_ndarray(nb::handle object, std::string& records) {
   return Layout::describe(view, Library::numpy, false, records);
 }
 
-nb::object import_tensor(const Layout& layout, Buffer buffer) {
-  if (!torch) torch = Torch(nb::module_::import_("torch"));
+// `view` describes the bytes of `buffer`. torch copies its shape and strides.
+nb::object adopt(const DlTensor& view, Buffer buffer) {
   struct Owner : ManagedTensor {
     Buffer buffer;
     bool* deleted;  // set while torch has yet to say whether it takes this
   };
-  // torch copies the shape and the strides before it returns.
-  const DlTensor view{buffer.data(),
-                      {Device::kCpu, 0},
-                      layout.head.ndim,
-                      layout.head.dtype,
-                      const_cast<int64_t*>(layout.shape),
-                      const_cast<int64_t*>(layout.strides),
-                      0};
   const auto deleter = [](ManagedTensor* self) {
     const std::unique_ptr<Owner> owner(static_cast<Owner*>(self));
     if (owner->deleted) *owner->deleted = true;
@@ -153,15 +150,24 @@ nb::object import_tensor(const Layout& layout, Buffer buffer) {
   bool deleted = false;
   auto* owner = new Owner{{1, 0, nullptr, deleter, 0, view}, std::move(buffer), &deleted};
   PyObject* made;
-  if (torch->table->managed_to_object(owner, &made)) {
+  if (loaded_torch().table->managed_to_object(owner, &made)) {
     // Whether torch has called the deleter depends on how far it got.
     if (!deleted) delete owner;
     throw nb::python_error();
   }
   if (!deleted) owner->deleted = nullptr;
-  nb::object tensor = nb::steal(made);
-  if (layout.head.requires_grad) tensor.attr(torch->requires_grad) = true;
-  return tensor;
+  return nb::steal(made);
+}
+
+nb::object import_tensor(const Layout& layout, Buffer buffer) {
+  const DlTensor view{buffer.data(),
+                      {Device::kCpu, 0},
+                      layout.head.ndim,
+                      layout.head.dtype,
+                      const_cast<int64_t*>(layout.shape),
+                      const_cast<int64_t*>(layout.strides),
+                      0};
+  return with_grad_flag(adopt(view, std::move(buffer)), layout);
 }
 
 nb::object import_ndarray(const Layout& layout, Buffer buffer) {
@@ -188,18 +194,6 @@ bool is_array(nb::handle object) {
   return type.is(ndarray_type) || (torch && type.is(torch->tensor_type));
 }
 
-bool is_gpu_array(nb::handle object) {
-  const nb::handle type = object.type();
-  if (DlTensor view; torch && type.is(torch->tensor_type)) {
-    return view_plain(object, Device::kCuda, view);
-  }
-  // A class has the prefix only if it was written in C.
-  const std::string_view name = Py_TYPE(object.ptr())->tp_name;
-  if (name != "ndarray" && name != "cupy.ndarray") return false;
-  const nb::handle cupy = PyDict_GetItemString(PyImport_GetModuleDict(), "cupy");
-  return cupy && nb::getattr(cupy, "ndarray", nb::none()).is(type);
-}
-
 std::optional<Source> export_array(nb::handle object, std::string& records) {
   return object.type().is(ndarray_type) ? export_ndarray(object, records)
                                         : export_tensor(object, records);
@@ -208,6 +202,52 @@ std::optional<Source> export_array(nb::handle object, std::string& records) {
 nb::object import_array(const Layout& layout, Buffer buffer) {
   return layout.head.library == Library::torch ? import_tensor(layout, std::move(buffer))
                                                : import_ndarray(layout, std::move(buffer));
+}
+
+std::optional<GpuArray> as_gpu_array(nb::handle object) {
+  const nb::handle type = object.type();
+  if (DlTensor view; torch && type.is(torch->tensor_type)) {
+    if (!view_plain(object, Device::kCuda, view)) return std::nullopt;
+    const int64_t size =
+        std::reduce(view.shape, view.shape + view.ndim, item_size(view.dtype), std::multiplies());
+    return GpuArray{"torch", view.device.device_id, size_t(size)};
+  }
+  // A class has the prefix only if it was written in C.
+  const std::string_view name = Py_TYPE(object.ptr())->tp_name;
+  if (name != "ndarray" && name != "cupy.ndarray") return std::nullopt;
+  const nb::handle cupy = PyDict_GetItemString(PyImport_GetModuleDict(), "cupy");
+  if (!cupy || !nb::getattr(cupy, "ndarray", nb::none()).is(type)) return std::nullopt;
+  return GpuArray{"cupy", nb::cast<int>(nb::getattr(object, "device").attr("id")),
+                  nb::cast<size_t>(object.attr("nbytes"))};
+}
+
+DlTensor view_tensor(nb::handle tensor) {
+  DlTensor view;
+  if (loaded_torch().table->view_of_object(tensor.ptr(), &view)) throw nb::python_error();
+  if (size_t(view.ndim) > Layout::kMostDimensions) throw nb::value_error("too many dimensions");
+  return view;
+}
+
+Source describe_tensor(nb::handle tensor, const DlTensor& view, std::string& records) {
+  const bool requires_grad = nb::object(tensor.attr(torch->requires_grad)).is(Py_True);
+  return Layout::describe(view, Library::torch, requires_grad, records);
+}
+
+// DLPack has no call for this, so torch is given an empty tensor of that type.
+nb::handle torch_dtype(nb::dlpack::dtype dtype) {
+  static std::vector<std::pair<nb::dlpack::dtype, nb::handle>> known;
+  for (const auto& [each, found] : known) {
+    if (each == dtype) return found;
+  }
+  int64_t length = 0, stride = 1;
+  const nb::object empty = adopt({nullptr, {Device::kCpu, 0}, 1, dtype, &length, &stride, 0}, {});
+  const nb::handle found = nb::getattr(empty, torch->dtype).release();
+  return known.emplace_back(dtype, found).second;
+}
+
+nb::object with_grad_flag(nb::object tensor, const Layout& layout) {
+  if (layout.head.requires_grad) tensor.attr(loaded_torch().requires_grad) = true;
+  return tensor;
 }
 
 }  // namespace stagewire::python

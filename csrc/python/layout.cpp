@@ -4,11 +4,6 @@
 #include <cstdlib>
 
 namespace stagewire::python {
-namespace {
-
-int64_t item_size(nanobind::dlpack::dtype dtype) { return (dtype.bits * dtype.lanes + 7) / 8; }
-
-}  // namespace
 
 Source Layout::describe(const DlTensor& array, Library library, bool requires_grad,
                         std::string& records) {

@@ -15,6 +15,10 @@ using DlTensor = nanobind::dlpack::dltensor;
 
 enum class Library : uint8_t { torch, numpy };
 
+inline int64_t item_size(nanobind::dlpack::dtype dtype) {
+  return (dtype.bits * dtype.lanes + 7) / 8;
+}
+
 struct Layout {
   static constexpr size_t kMostDimensions = 64;
 

@@ -4,14 +4,16 @@
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include "channel/ring_channel.h"
 #include "channel/shared_carrier.h"
 #include "channel/tcp_channel.h"
 #include "core/endpoint.h"
-#include "python/device_memory.h"
 #include "python/gil.h"
+#include "python/gpu.h"
 #include "python/packet.h"
 
 namespace stagewire::python {
@@ -108,8 +110,8 @@ std::optional<Parcel> call(Link& link, uint64_t id, Packet& packet, double timeo
   const Outgoing request = packet.message(Kind::request, id);
   PythonPatience patience(timeout);
   usable(link).start(request, false, patience);
-  packet.mark_sent(patience);
   try {
+    packet.mark_sent(patience);
     return parcel_of(link, link.collect(id, patience));
   } catch (const std::exception&) {
     link.forget(id);
@@ -140,7 +142,9 @@ void bind_values(nb::module_& module) {
       .def("set_note", &Packet::set_note)
       .def_ro("arrays", &Packet::arrays)
       .def_ro("handles", &Packet::handles)
-      .def_rw("until_sent", &Packet::until_sent)
+      .def_ro("gpu_arrays", &Packet::gpu_arrays)
+      .def("hold_until_sent", &Packet::hold_until_sent)
+      .def_rw("when_sent", &Packet::when_sent)
       .def_rw("bytes_beside", &Packet::bytes_beside);
 
   nb::class_<Parcel>(module, "Parcel")
@@ -277,5 +281,5 @@ NB_MODULE(_native, module) {
   bind_values(module);
   bind_link(module);
   bind_endpoint(module);
-  module.def("view_device_memory", view_device_memory, nb::rv_policy::reference);
+  bind_gpu(module);
 }

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <bit>
 
-#include "python/arrays.h"
 #include "python/decoder.h"
 #include "python/encoder.h"
 
@@ -41,7 +40,11 @@ std::optional<int32_t> Packet::attach(nb::handle object) {
   if (!source) {
     const bool is_handle =
         PyObject_TypeCheck(object.ptr(), reinterpret_cast<PyTypeObject*>(handle_type.ptr()));
-    if (!is_handle && !is_gpu_array(object)) return std::nullopt;
+    if (!is_handle) {
+      const std::optional<GpuArray> about = as_gpu_array(object);
+      if (!about) return std::nullopt;
+      add_to_group(object, *about);
+    }
     handles.push_back(nb::borrow(object));
     return -int32_t(handles.size());
   }
@@ -52,6 +55,27 @@ std::optional<int32_t> Packet::attach(nb::handle object) {
   tensors_.push_back(std::move(*source));
   arrays.push_back(nb::borrow(object));
   return int32_t(arrays.size() - 1);
+}
+
+void Packet::add_to_group(nb::handle array, const GpuArray& about) {
+  auto group = std::ranges::find_if(gpu_arrays, [&](const GpuGroup& each) {
+    return std::get<0>(each) == about.library && std::get<1>(each) == about.device;
+  });
+  if (group == gpu_arrays.end()) {
+    group = gpu_arrays.insert(group, {about.library, about.device, {}, nb::list(), 0});
+  }
+  auto& [library, device, places, members, largest] = *group;
+  places.push_back(handles.size());
+  members.append(array);
+  largest = std::max(largest, about.size);
+}
+
+// No Python code runs until the lists are empty, so an interrupt cannot leave one to be taken back.
+void Packet::mark_sent(PythonPatience& patience) {
+  if (unsent_.empty()) return;
+  patience.resume();
+  for (nb::list& things : unsent_) things.clear();
+  if (!when_sent.is_none()) invoke(when_sent);
 }
 
 void Packet::set_apart(nb::object owner, const void* data, size_t size) {

@@ -10,7 +10,10 @@
 
 #include <nanobind/nanobind.h>
 
+#include <tuple>
+
 #include "core/link.h"
+#include "python/arrays.h"
 #include "python/bytes.h"
 #include "python/gil.h"
 
@@ -34,17 +37,22 @@ class Packet {
   // Valid until the packet changes.
   Outgoing message(Kind kind, uint64_t id);
 
-  void mark_sent(PythonPatience& patience) {
-    if (until_sent.is_none()) return;
-    patience.resume();
-    until_sent.attr("clear")();
-  }
+  void hold_until_sent(nb::list things) { unsent_.push_back(std::move(things)); }
+  void mark_sent(PythonPatience& patience);
+
+  // The handles of one library on one GPU: the library's name, the device, their places among the
+  // handles, the arrays themselves, and the size of the largest.
+  using GpuGroup = std::tuple<std::string_view, int, std::vector<size_t>, nb::list, size_t>;
 
   std::vector<nb::object> arrays, handles;
-  nb::object until_sent = nb::none();
+  std::vector<GpuGroup> gpu_arrays;
+  nb::object when_sent = nb::none();
   uint64_t bytes_beside = 0;
 
  private:
+  void add_to_group(nb::handle array, const GpuArray& about);
+
+  std::vector<nb::list> unsent_;
   std::vector<Source> tensors_;
   std::vector<std::pair<nb::object, Source>> apart_;
   Output note_, value_;

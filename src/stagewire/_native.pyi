@@ -3,6 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import Any, final
 
+from stagewire.cuda import Driver
+
 # What a worker thread is asked to do: the values of `Parcel.type`.
 REQUEST: int
 RESUMED: int
@@ -20,7 +22,7 @@ class Handle:
 class Packet:
     """A value, encoded for sending. It refers to its arrays' memory; sending captures them."""
 
-    until_sent: list[Any] | None  # kept by the packet, and emptied once it is sent
+    when_sent: Callable[[], object] | None  # called once the lists of `hold_until_sent` are empty
     bytes_beside: int  # of its GPU arrays; a request's count against the callee's window
 
     def __init__(self, value: object, rules: type, graded: list[Any] | None, /) -> None:
@@ -30,6 +32,12 @@ class Packet:
     @property
     def handles(self) -> list[Any]:
         """Instances of `Handle`, and arrays on a GPU."""
+    @property
+    def gpu_arrays(self) -> list[tuple[str, int, list[int], list[Any], int]]:
+        """By library and device: those two, the places among `handles`, the arrays, and the bytes
+        of the largest."""
+    def hold_until_sent(self, things: list[Any], /) -> None:
+        """The packet keeps the list, and empties it once it is sent."""
     def set_note(self, note: object, /) -> None:
         """Add a value of built-in types that the receiver can read without loading the rest."""
 
@@ -117,11 +125,44 @@ class Endpoint:
     def disconnect(self, reason: str, /) -> None: ...
     def stop(self) -> None: ...
 
+@final
+class Pieces:
+    """Spans of memory, as they lie when they are laid end to end in a buffer."""
+
+    def __init__(self, addresses_and_sizes: Sequence[tuple[int, int]], /) -> None: ...
+    @property
+    def size(self) -> int:
+        """Of that buffer."""
+    def chunks(self, length: int, /) -> list[Pieces]:
+        """What lies in each `length` bytes of that buffer."""
+    def fill_from(self, buffer: int, /) -> None:
+        """Where they and the buffer are in the host's memory."""
+
+@final
+class Copier:
+    """Gives work to a context's streams. `gather` is a kernel for the small copies, or 0."""
+
+    def __init__(self, driver: Driver, context: int, /) -> None: ...
+    def pack(self, pieces: Pieces, buffer: int, stream: int, gather: int, /) -> None: ...
+    def unpack(self, pieces: Pieces, buffer: int, stream: int, gather: int, /) -> None: ...
+    def write(self, address: int, value: int, stream: int, /) -> None:
+        """32 bits. What the stream has written before is visible to whoever sees them."""
+
+def describe_tensors(
+    tensors: list[Any], empty_strided: Callable[..., Any], /
+) -> tuple[bytes, Pieces, list[Any]]:
+    """Their layouts, their bytes, and the dense copies that stand in for those with gaps."""
+
+def make_tensors(
+    layouts: bytes, empty_strided: Callable[..., Any], device: object, /
+) -> tuple[list[Any], Pieces]: ...
+def tensor_over(
+    layouts: bytes, from_dlpack: Callable[..., Any], address: int, gpu: int, owner: object, /
+) -> Any:
+    """The first of them, at `address`. `owner` is kept for as long as anything views it."""
+
 def begin_blocking() -> None:
     """Until `end_blocking`, let other tasks run in place of this thread's."""
 
 def end_blocking() -> None: ...
-def view_device_memory(address: int, size: int, device: int, owner: object, /) -> Any:
-    """GPU bytes as a DLPack array. `owner` is kept for as long as anything views them."""
-
 def pool_use() -> dict[str, int]: ...

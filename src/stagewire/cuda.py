@@ -93,6 +93,27 @@ class Driver:
         self.cuInit(0)
 
     def __getattr__(self, name: str) -> Callable[..., bool]:
+        function = self._find(name)
+
+        def call(*arguments: object) -> bool:
+            if (result := function(*arguments)) and result != CUDA_ERROR_NOT_READY:
+                raise self.error(name, result)
+            return not result
+
+        setattr(self, name, call)
+        return call
+
+    def address_of(self, name: str) -> int | None:
+        """For the native module, which makes the calls of every transfer."""
+        return ctypes.cast(self._find(name), c_void_p).value
+
+    def error(self, function: str, result: int) -> DeviceError:
+        name = c_char_p()
+        self._library.cuGetErrorName(result, ctypes.byref(name))
+        kind = OutOfMemoryError if result == CUDA_ERROR_OUT_OF_MEMORY else DeviceError
+        return kind(f"{function} gave {name.value.decode() if name.value else result}")
+
+    def _find(self, name: str) -> Any:
         symbol = name if name in SIGNATURES else f"{name}_v2"
         if symbol not in SIGNATURES:
             raise AttributeError(name)
@@ -101,21 +122,7 @@ class Driver:
         except AttributeError:
             raise DeviceError(f"the NVIDIA driver is too old: it lacks {symbol}") from None
         function.argtypes = SIGNATURES[symbol]
-        setattr(self, name, checked := self._checked(function))
-        return checked
-
-    def _checked(self, function: Any) -> Callable[..., bool]:
-        def call(*arguments: object) -> bool:
-            if not (result := function(*arguments)):
-                return True
-            if result == CUDA_ERROR_NOT_READY:
-                return False
-            name = c_char_p()
-            self._library.cuGetErrorName(result, ctypes.byref(name))
-            kind = OutOfMemoryError if result == CUDA_ERROR_OUT_OF_MEMORY else DeviceError
-            raise kind(f"{function.__name__} gave {name.value.decode() if name.value else result}")
-
-        return call
+        return function
 
 
 def made_by(function: Callable[..., bool], *arguments: object) -> int:

@@ -85,6 +85,9 @@ class CuPyKit(Kit):
     def copy(self, array):
         return array.copy()
 
+    def address_of(self, array):
+        return array.data.ptr
+
     def new_stream(self):
         return self._cupy.cuda.Stream(non_blocking=True)
 
@@ -114,6 +117,9 @@ class TorchKit(Kit):
 
     def copy(self, array):
         return array.clone()
+
+    def address_of(self, array):
+        return array.data_ptr()
 
     def new_stream(self):
         return self._torch.cuda.Stream()

@@ -32,8 +32,10 @@ def choose_and_carry(rank):
     [
         ("", "ipc", ""),
         ("cuModuleLoadData", "ipc", ""),
-        ("cuIpcOpenMemHandle_v2", "nccl", "cuIpcOpenMemHandle_v2 gave CUDA_ERROR_NOT_SUPPORTED"),
-        ("cuStreamWaitValue32_v2", "nccl", "no ipc: at rank 1, cuStreamWaitValue32_v2 gave"),
+        ("cuLaunchKernel", "ipc", ""),
+        ("cuIpcOpenMemHandle_v2", "nccl", "cuIpcOpenMemHandle gave CUDA_ERROR_NOT_SUPPORTED"),
+        ("cuStreamWaitValue32_v2", "nccl", "no ipc: at rank 1, cuStreamWaitValue32 gave"),
+        ("cuStreamWriteValue32_v2", "nccl", "no ipc: cuStreamWriteValue32 gave CUDA_ERROR_NOT_SUP"),
         ("zeros", "nccl", "no ipc: at rank 1, a trial transfer arrived with wrong bytes"),
         ("cuMemHostRegister_v2,ncclCommInit", "staging", "no nccl: at rank 1, NCCL failed"),
     ],

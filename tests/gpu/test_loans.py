@@ -34,7 +34,7 @@ def lanes_of(streams):
 
 def is_lent(streams, array):
     (inlet,) = lanes_of(streams).inlets.values()
-    return named(kit().name).address_of(array) in {b.address for b in inlet._segments.values()}
+    return kit().address_of(array) in {b.address for b in inlet._segments.values()}
 
 
 def pass_one(streams, start):

@@ -2,14 +2,15 @@
 
 import random
 
+import numpy as np
 import pytest
 import torch
 
+from stagewire._native import Pieces
 from stagewire.cuda import OutOfMemoryError
 from stagewire.transport.channels import allowed_channels
 from stagewire.transport.gpu.maps import ANY_GPU, CPU, destination, inverse, objection, ordinal
 from stagewire.transport.gpu.pool import GRAIN, Pool, slot_size
-from stagewire.transport.gpu.staging import chunks_of
 
 
 def test_devices_may_be_named_in_every_usual_way():
@@ -98,10 +99,20 @@ def test_a_pool_gives_up_what_has_lain_idle_and_survives_a_lack_of_memory():
     assert pool.size == GRAIN
 
 
-def test_chunks_cover_every_piece_exactly():
-    pieces = [(1 << 40, 0, 5), (2 << 40, 16, 2 * GRAIN), (3 << 40, 2 * GRAIN + 16, GRAIN - 16)]
-    assert list(chunks_of(pieces, 3 * GRAIN)) == [
-        ([(1 << 40, 0, 5), (2 << 40, 16, GRAIN - 16)], GRAIN),
-        ([((2 << 40) + GRAIN - 16, 0, GRAIN)], GRAIN),
-        ([((2 << 40) + 2 * GRAIN - 16, 0, 16), (3 << 40, 16, GRAIN - 16)], GRAIN),
-    ]
+@pytest.mark.parametrize("length", [16, 24, 64, 1024])
+def test_chunks_fill_every_piece_and_nothing_else(length):
+    generator = np.random.default_rng(length)
+    for _ in range(50):
+        sizes = generator.choice([0, 1, 15, 16, 17, 64, 200], generator.integers(0, 8)).tolist()
+        rows = np.zeros((len(sizes), 256), np.uint8)
+        pieces = Pieces([(row.ctypes.data, size) for row, size in zip(rows, sizes, strict=True)])
+        buffer = generator.integers(1, 256, pieces.size, dtype=np.uint8)
+        chunks = pieces.chunks(length)
+        assert sum(chunk.size for chunk in chunks) == pieces.size
+        for number, chunk in enumerate(chunks):
+            chunk.fill_from(buffer.ctypes.data + number * length)
+        offset = 0
+        for row, size in zip(rows, sizes, strict=True):
+            assert np.array_equal(row[:size], buffer[offset : offset + size])
+            assert not row[size:].any()
+            offset += -(-size // 16) * 16

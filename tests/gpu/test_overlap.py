@@ -121,11 +121,11 @@ def a_stalled_caller_takes_no_side_stream_that_another_is_about_to_use(streams):
         return
     each, other = overlap.Overlap(device_at(0)), kit().new_stream()
     array, handle = kit().array(full(0)), named(kit().name).handle_of(other)
-    pieces = [(named(kit().name).address_of(array), 0, SIZE)]
-    with closing(each), each.sending(pieces, SIZE, 0) as (_, first):
+    _, pieces, _ = named(kit().name).describe([array])
+    with closing(each), each.sending(pieces, 0) as (_, first):
         with device_at(0):
             device_at(0).finish(first)
-        with each.sending(pieces, SIZE, handle) as (_, second):
+        with each.sending(pieces, handle) as (_, second):
             assert first != second
 
 

@@ -2,7 +2,10 @@
 
 import copy
 import gc
+import random
+import warnings
 from contextlib import closing, contextmanager
+from unittest import mock
 
 import pytest
 import torch
@@ -12,9 +15,11 @@ from stagewire import rpc
 from stagewire.remote_module import RemoteModule, parameter_rrefs
 from stagewire.rpc import autograd
 from stagewire.rpc.optim import DistributedOptimizer
+from stagewire.transport.gpu.libraries import named
 from tests.gpu.sessions import Session, rpc_of, streams_of
 from tests.gpu.test_calls import echo, on
 from tests.jobs import results
+from tests.transport.dtypes import UNQUANTIZED
 from tests.transport.peers import eventually
 
 GPU, CPU = torch.device("cuda:0"), torch.device("cpu")
@@ -57,6 +62,30 @@ def every_kind_of_tensor_arrives_as_it_was():
     assert back[3].label == "kept"
 
 
+def every_dtype_does_too():
+    raw = torch.arange(60 * 16).remainder(2).to(torch.uint8).to(GPU)
+    for dtype in UNQUANTIZED:
+        with warnings.catch_warnings(action="ignore"):  # that some are experimental
+            got = on(echo, raw.view(dtype))
+        assert (got.dtype, got.device) == (dtype, GPU)
+        assert got.view(torch.uint8).equal(raw)
+
+
+def views_arrive_with_the_strides_that_they_would_on_the_cpu():
+    generator, host = random.Random(0), torch.randn(3, 1, 4, 5)
+    recipes = [
+        (generator.sample(range(4), 4), [slice(None, None, generator.randint(1, 3)) for _ in host])
+        for _ in range(20)
+    ]
+
+    def views(x):
+        return [x.permute(axes)[*slices] for axes, slices in recipes] + [x.expand(2, 3, 6, 4, 5)]
+
+    for got, expected in zip(on(echo, views(host.to(GPU))), on(echo, views(host)), strict=True):
+        torch.testing.assert_close(got, expected, rtol=0, atol=0, check_device=False)
+        assert (got.device, got.stride()) == (GPU, expected.stride())
+
+
 def large_tensors_do_too():
     x = torch.randn(4, 64, 64, 130).to(GPU)
     large = [x, x.permute(0, 2, 3, 1), x.bfloat16(), x.clone().requires_grad_()]
@@ -66,6 +95,27 @@ def large_tensors_do_too():
     with autograd.context() as context:
         autograd.backward(context, [on(torch.square, large[-1]).sum()])
         close(autograd.get_gradients(context)[large[-1]], 2 * x)
+
+
+def the_allocator_learns_which_stream_reads_a_sent_tensor():
+    sent = [torch.ones(3).to(GPU), torch.ones(4, 4).to(GPU)[:, 1]]
+    told, stream = [], torch.cuda.current_stream()
+    with mock.patch.object(torch.Tensor, "record_stream", lambda x, to: told.append((id(x), to))):
+        on(len, sent)
+    assert told == [(id(x), stream) for x in sent]
+
+
+def a_tensor_from_another_stream_is_not_reused_before_it_is_read():
+    side, x = torch.cuda.Stream(), torch.full((1000,), 7.0, device=GPU)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(side):
+        assert named("torch").current_stream(0) == side
+        on(echo, x)
+        torch.cuda._sleep(200_000_000)
+        future = rpc.rpc_async("w1", torch.sum, (x,))
+    del x
+    others = [torch.zeros(1000, device=GPU) for _ in range(20)]
+    assert future.wait().item() == 7000 + sum(others).sum().item()
 
 
 def a_sparse_tensor_stays_on_the_gpu():
@@ -164,7 +214,10 @@ def call_a_policy(calls):
     "scenario",
     [
         every_kind_of_tensor_arrives_as_it_was,
+        every_dtype_does_too,
+        views_arrive_with_the_strides_that_they_would_on_the_cpu,
         large_tensors_do_too,
+        the_allocator_learns_which_stream_reads_a_sent_tensor,
         gradients_cross_on_the_gpu_and_on_the_cpu,
         a_failed_backward_pass_fails_everywhere,
     ],
@@ -177,6 +230,7 @@ def test_with_a_map(mapped, scenario):
 @pytest.mark.parametrize(
     "scenario",
     [
+        a_tensor_from_another_stream_is_not_reused_before_it_is_read,
         a_sparse_tensor_stays_on_the_gpu,
         gradients_follow_a_side_stream,
         wait_all_gives_results_that_are_ready,

@@ -8,13 +8,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from stagewire.transport.codec import pack, unpack
+from tests.transport.dtypes import QUANTIZED, UNQUANTIZED
 from tests.transport.peers import MIB, PATIENCE, pair_on
 
 # torch warns when a tensor of a young or a retiring kind is made.
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
-QUANTIZED = [torch.qint8, torch.quint8, torch.qint32, torch.quint4x2, torch.quint2x4]
-DTYPES = {value for value in vars(torch).values() if isinstance(value, torch.dtype)}
 INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
 
 
@@ -25,7 +24,7 @@ def assert_same(got, sent):
 
 
 def test_every_dtype(pair):
-    for dtype in sorted(DTYPES - set(QUANTIZED), key=str):
+    for dtype in UNQUANTIZED:
         raw = torch.arange(6000 * dtype.itemsize) % (2 if dtype is torch.bool else 101)
         bits = raw.to(torch.uint8).view(INTEGERS[dtype.itemsize]).reshape(60, 100)
         for view in bits, bits.T, bits[1::2, ::3], bits[:0], bits[2, 3]:

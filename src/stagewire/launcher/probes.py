@@ -83,8 +83,8 @@ def _exercise(ordinal: int) -> str:
     sent = os.urandom(size := 1 << 20)
     with device.trial(2 * size) as (host, memory, stream), device:
         ctypes.memmove(host, sent + bytes(size), 2 * size)
-        device.copy([(memory, host, size)], stream)
-        device.copy([(host + size, memory, size)], stream)
+        device.cu.cuMemcpyAsync(memory, host, size, stream)
+        device.cu.cuMemcpyAsync(host + size, memory, size, stream)
         device.finish(stream)
         if ctypes.string_at(host + size, size) != sent:
             raise DeviceError("the bytes that came back were not those sent")

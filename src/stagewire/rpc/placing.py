@@ -9,7 +9,7 @@ from contextlib import suppress
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from stagewire._native import Handle, Packet, Parcel
+from stagewire._native import Packet, Parcel
 from stagewire.errors import PeerError, SettingError
 from stagewire.rpc.futures import Future
 from stagewire.transport.codec import pack, unpack
@@ -112,7 +112,7 @@ class Placing:
                 self.activate((source,))
             return target
 
-        if all(isinstance(handle, Handle) for handle in packet.handles):
+        if not packet.gpu_arrays:
             return ()
         return self._group.start_gpus().send(packet, to, target_of)
 

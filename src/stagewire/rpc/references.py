@@ -94,7 +94,7 @@ class References:
         """Grant a loan of each RRef in `packet`."""
         if not (rrefs := [handle for handle in packet.handles if isinstance(handle, Handle)]):
             return ()
-        packet.until_sent = unsent = _Unsent()
+        packet.hold_until_sent(unsent := _Unsent())
         loans = []
         rref: Any
         for rref in rrefs:

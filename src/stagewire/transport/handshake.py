@@ -22,7 +22,7 @@ import msgpack
 from stagewire.errors import AuthenticationError, JoinError
 from stagewire.secret import REMEDY
 
-GREETING = b"stagewire/3\n"
+GREETING = b"stagewire/4\n"
 # torch's TCPStore may be listening where we dial. It takes these bytes for a valid client's ping,
 # and answers with the last four, where it would log anything else as an error.
 _ECHO = b"wire"

@@ -185,4 +185,5 @@ def install(hooks):
         memory_allocated=lambda: sum(_used.copy().values()),
         mem_get_info=lambda: (0, sum(_used.copy().values())),
     )
+    torch._C._cuda_getCurrentRawStream = lambda device: stream.cuda_stream
     torch.optim.Optimizer._accelerator_graph_capture_health_check = lambda self: None

@@ -103,8 +103,7 @@ class NcclSums:
     def _launch(self, tensor: Tensor, then: Callable[[], object], patience: float) -> None:
         nccl, device = self._nccl, self._device
         assert nccl
-        with device:
-            device.make_wait(nccl.stream, torch.cuda.current_stream(self._where).cuda_stream)
+        device.make_wait(nccl.stream, torch.cuda.current_stream(self._where).cuda_stream)
         nccl.sum(tensor)
         self._await(lambda: not nccl.busy(), patience)
         self._running.append((device.mark(nccl.stream), tensor, then))

@@ -44,11 +44,12 @@ class Counters:
 
     def write(self, word: int, turn: int, stream: int) -> None:
         """What the stream has written before is visible to whoever sees this."""
-        self._device.cu.cuStreamWriteValue32(stream, self._address + 4 * word, turn, 0)
+        self._device.write(self._address + 4 * word, turn, stream)
 
     def wait(self, word: int, turn: int, stream: int) -> None:
         how = cuda.CU_STREAM_WAIT_VALUE_GEQ
-        self._device.cu.cuStreamWaitValue32(stream, self._address + 4 * word, turn, how)
+        with self._device:
+            self._device.cu.cuStreamWaitValue32(stream, self._address + 4 * word, turn, how)
 
     def close(self) -> None:
         """No stream may have any use for it left."""

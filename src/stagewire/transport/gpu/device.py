@@ -8,30 +8,24 @@ import functools
 import logging
 import os
 import threading
-from array import array
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from importlib import resources
 
 from stagewire import cuda
+from stagewire._native import Copier, Pieces
 from stagewire.cuda import made_by
 from stagewire.errors import DeviceError
 from stagewire.locks import signal_safe
 from stagewire.transport.gpu.waiting import soon
 
 _log = logging.getLogger("stagewire")
-
-Copy = tuple[int, int, int]  # to, from, bytes
-
-# A launch costs as much as two plain copies. gather.ptx has room for this many in its argument.
-_FEWEST_GATHERED, _MOST_GATHERED = 3, 160
-_LARGEST_GATHERED = 256 << 10
-_STRIPES, _THREADS = 4, 256
 PROBE_PATIENCE = 60.0
 
 
 class Device:
-    """`with device:` makes its context the thread's. Methods that take a stream need that."""
+    """`with device:` makes its context the thread's. The `new_` methods, `mark_all_streams` and
+    `finish` need that."""
 
     def __init__(self, ordinal: int) -> None:
         self.ordinal = ordinal
@@ -41,7 +35,9 @@ class Device:
         self._context = made_by(cu.cuDevicePrimaryCtxRetain, made_by(cu.cuDeviceGet, ordinal))
         self.card = cuda.describe(cu.cuDeviceGetPCIBusId, ordinal)  # the same in every process
         self._popped = ctypes.byref(ctypes.c_void_p())
-        self._gather = 0
+        self._copier, self._gather = Copier(cu, self._context), 0
+        self.write = self._copier.write
+        self._adopted = threading.local()
         self.marks_all_streams = False
         with suppress(DeviceError), self:  # CUDA has this from 12.5 on
             cu.cuEventDestroy(self.mark_all_streams())
@@ -64,25 +60,17 @@ class Device:
 
         torch warns if a new thread's first operator is a matrix product.
         """
-        if not made_by(self.cu.cuCtxGetCurrent):
-            self.cu.cuCtxSetCurrent(self._context)
+        if not vars(self._adopted):
+            if not made_by(self.cu.cuCtxGetCurrent):
+                self.cu.cuCtxSetCurrent(self._context)
+            self._adopted.done = True
 
-    def copy(self, copies: Sequence[Copy], stream: int, mapped: bool = True) -> None:
-        """Memory is `mapped` if it is pinned, this device's, or opened from a peer's handle."""
-        if self._gather and mapped and len(copies) >= _FEWEST_GATHERED:
-            small = [copy for copy in copies if copy[2] <= _LARGEST_GATHERED]
-            copies = [copy for copy in copies if copy[2] > _LARGEST_GATHERED]
-            for start in range(0, len(small), _MOST_GATHERED):
-                self._launch(small[start : start + _MOST_GATHERED], stream)
-        for to, source, size in copies:
-            self.cu.cuMemcpyAsync(to, source, size, stream)
+    def pack(self, pieces: Pieces, buffer: int, stream: int, mapped: bool = True) -> None:
+        """A buffer is `mapped` if it is pinned, this device's, or opened from a peer's handle."""
+        self._copier.pack(pieces, buffer, stream, self._gather if mapped else 0)
 
-    def _launch(self, copies: Sequence[Copy], stream: int) -> None:
-        table = array("Q", [number for copy in copies for number in copy])
-        table.frombytes(bytes(24 * (_MOST_GATHERED - len(copies))))
-        arguments = ctypes.byref(ctypes.c_void_p(table.buffer_info()[0]))
-        shape = len(copies), _STRIPES, 1, _THREADS, 1, 1
-        self.cu.cuLaunchKernel(self._gather, *shape, 0, stream, arguments, None)
+    def unpack(self, pieces: Pieces, buffer: int, stream: int) -> None:
+        self._copier.unpack(pieces, buffer, stream, self._gather)
 
     def _load_gather(self) -> None:
         code = resources.files(__package__).joinpath("gather.ptx").read_bytes()
@@ -91,13 +79,14 @@ class Device:
         # With a bulk and a rest, unaligned, and long enough for each thread to loop.
         spans, size = [(0, 37), (49, 2000), (4096, 40_001)], 48 << 10
         with self.trial(2 * size) as (memory, _, stream):
-            pattern, expected = os.urandom(size), bytearray(size)
-            ctypes.memmove(memory, pattern + expected, 2 * size)
-            self.copy([(memory + size + at, memory + at, n) for at, n in spans], stream)
-            self.finish(stream)
-            for at, n in spans:
-                expected[at : at + n] = pattern[at : at + n]
-            if ctypes.string_at(memory + size, size) != expected:
+            pieces, outcomes = Pieces([(memory + size + at, n) for at, n in spans]), set()
+            ctypes.memmove(memory, os.urandom(size), size)
+            for fill in pieces.fill_from, functools.partial(self.unpack, pieces, stream=stream):
+                ctypes.memset(memory + size, 0, size)
+                fill(memory)
+                self.finish(stream)
+                outcomes.add(ctypes.string_at(memory + size, size))
+            if len(outcomes) > 1:
                 raise DeviceError("a trial of its copying kernel gave wrong bytes")
 
     def new_event(self) -> int:
@@ -108,11 +97,12 @@ class Device:
 
     def make_wait(self, stream: int, other: int) -> None:
         """Order what `stream` is given from now on after what `other` has been given."""
-        event = self._recorded(lambda event: self.cu.cuEventRecord(event, other))
-        try:
-            self.cu.cuStreamWaitEvent(stream, event, 0)
-        finally:
-            self.cu.cuEventDestroy(event)
+        with self:
+            event = self._recorded(lambda event: self.cu.cuEventRecord(event, other))
+            try:
+                self.cu.cuStreamWaitEvent(stream, event, 0)
+            finally:
+                self.cu.cuEventDestroy(event)
 
     def mark(self, stream: int) -> int:
         """A new event, behind what the stream has been given. End it with `forget`."""

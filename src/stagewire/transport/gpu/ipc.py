@@ -14,11 +14,11 @@ import ctypes
 import os
 import threading
 import time
-from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 from stagewire import cuda
+from stagewire._native import Pieces
 from stagewire.cuda import IpcHandle, made_by
 from stagewire.errors import ClosedError, PeerDiedError
 from stagewire.locks import signal_safe
@@ -33,15 +33,7 @@ from stagewire.transport.gpu.counters import (
     request,
 )
 from stagewire.transport.gpu.device import device_at
-from stagewire.transport.gpu.lane import (
-    LOANS_LIMIT,
-    POOL_LIMIT,
-    Inlet,
-    Outlet,
-    Piece,
-    packing,
-    unpacking,
-)
+from stagewire.transport.gpu.lane import LOANS_LIMIT, POOL_LIMIT, Inlet, Outlet
 from stagewire.transport.gpu.loans import Buffer, Loan, Loans
 from stagewire.transport.gpu.pool import MOST_SLOTS, Pool, Segment
 from stagewire.transport.gpu.waiting import in_background, patience_to_close, soon, wait_for
@@ -72,17 +64,15 @@ class IpcOutlet(Outlet):
         self._local = process == _this_process()  # The driver refuses a process its own handles.
         self.leaves_card = card != self._device.card
 
-    def send(self, pieces: Sequence[Piece], size: int, stream: int, timeout: float) -> Any:
-        if (slot := self._pool.take(size)) is None:
+    def send(self, pieces: Pieces, stream: int, timeout: float) -> Any:
+        if (slot := self._pool.take(pieces.size)) is None:
             return None
         assert self._counters
         number, words = slot.number, self._counters.words
         turn = (self._turns[number] + 1) & 0xFFFFFFFF
         # After an error the slot stays taken, since some of the copies may be under way.
-        with self._device:
-            mapped = not (self._local and self.leaves_card)
-            self._device.copy(packing(pieces, slot.address), stream, mapped)
-            self._counters.write(FILLED + number, turn, stream)
+        self._device.pack(pieces, slot.address, stream, not (self._local and self.leaves_card))
+        self._counters.write(FILLED + number, turn, stream)
         self._turns[number] = turn
         self._pool.give_back(
             slot, lambda: words[EMPTIED + number] == turn == words[FILLED + number]
@@ -166,18 +156,15 @@ class IpcInlet(Inlet):
         if buffer := self._segments.pop(id, None):
             buffer.release()
 
-    def receive(
-        self, ticket: Ticket, pieces: Sequence[Piece], size: int, stream: int, timeout: float | None
-    ) -> None:
+    def receive(self, ticket: Ticket, pieces: Pieces, stream: int, timeout: float | None) -> None:
         _, offset, number, turn = ticket
         assert self._counters
         buffer = self._redeem(ticket, stream, timeout, copying=True)
-        with self._device:
-            try:
-                assert offset + size <= buffer.size
-                self._device.copy(unpacking(pieces, buffer.address + offset), stream)
-            finally:
-                self._counters.write(EMPTIED + number, turn, stream)
+        try:
+            assert offset + pieces.size <= buffer.size
+            self._device.unpack(pieces, buffer.address + offset, stream)
+        finally:
+            self._counters.write(EMPTIED + number, turn, stream)
         self._reclaim()
 
     def can_lend(self, ticket: Ticket) -> bool:
@@ -209,11 +196,10 @@ class IpcInlet(Inlet):
                 if not filled():
                     if failure := self.link.failure():
                         raise failure
-                    with self._device:
-                        self._counters.wait(FILLED + number, turn, stream)
-                        if not copying:  # nothing else would tell `close` that the wait is over
-                            self._counters.write(AWAITED + number, turn, stream)
-                            self._promised[AWAITED + number] = turn
+                    self._counters.wait(FILLED + number, turn, stream)
+                    if not copying:  # nothing else would tell `close` that the wait is over
+                        self._counters.write(AWAITED + number, turn, stream)
+                        self._promised[AWAITED + number] = turn
                 self._redeemed[number] = turn
                 if copying:
                     self._promised[EMPTIED + number] = turn
@@ -250,9 +236,8 @@ class IpcInlet(Inlet):
 
     def prove(self, stream: int) -> None:
         assert self._counters
-        with self._device:
-            for number, turn in self._redeemed.items():
-                self._counters.wait(FILLED + number, turn, stream)
+        for number, turn in self._redeemed.items():
+            self._counters.wait(FILLED + number, turn, stream)
 
     def abandon(self) -> None:
         if not self._counters:

@@ -2,20 +2,18 @@
 
 import itertools
 import secrets
-from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, ClassVar
 
+from stagewire._native import Pieces
 from stagewire.cuda import OutOfMemoryError
 from stagewire.errors import CallTimeoutError, DeviceError, StagewireError
 from stagewire.transport.codec import pack, unpack
-from stagewire.transport.gpu.device import PROBE_PATIENCE, Copy
+from stagewire.transport.gpu.device import PROBE_PATIENCE
 from stagewire.transport.gpu.loans import Loan
 from stagewire.transport.gpu.progress import ProgressThread
 from stagewire.transport.group import GPU_NOTICE, Peer
 
-# One array's part of a shipment: its address, its offset among the shipment's bytes, and its size.
-Piece = tuple[int, int, int]
 # The sender's device, the receiver's, and the channel's name.
 Key = tuple[int, int, str]
 
@@ -28,14 +26,6 @@ SMALLEST_LOAN, LOANS_LIMIT = 4 << 20, POOL_LIMIT // 2
 
 # For streams of a link that nothing else uses.
 new_tag = itertools.count(1 << 62 | secrets.randbits(60)).__next__
-
-
-def packing(pieces: Sequence[Piece], into: int) -> list[Copy]:
-    return [(into + offset, address, size) for address, offset, size in pieces]
-
-
-def unpacking(pieces: Sequence[Piece], source: int) -> list[Copy]:
-    return [(address, source + offset, size) for address, offset, size in pieces]
 
 
 class End:
@@ -82,7 +72,7 @@ class Outlet(End):
         """Raises `DeviceError` or `OSError` if the channel cannot serve this lane."""
         self.ask("open")
 
-    def send(self, pieces: Sequence[Piece], size: int, stream: int, timeout: float) -> Any:
+    def send(self, pieces: Pieces, stream: int, timeout: float) -> Any:
         """Capture the pieces in the stream's order. Returns a plain ticket; None if it is full."""
         raise NotImplementedError
 
@@ -98,9 +88,7 @@ class Inlet(End):
     def on_open(self, *arguments: Any) -> object:
         raise NotImplementedError
 
-    def receive(
-        self, ticket: Any, pieces: Sequence[Piece], size: int, stream: int, timeout: float | None
-    ) -> None:
+    def receive(self, ticket: Any, pieces: Pieces, stream: int, timeout: float | None) -> None:
         """Fill the pieces in the stream's order. The ticket is used up, even if this raises.
 
         This returns once the bytes have reached this process. With no `timeout` it may return

@@ -11,6 +11,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
+from stagewire._native import Pieces
 from stagewire.cuda import OutOfMemoryError
 from stagewire.errors import DeviceError, StagewireError
 from stagewire.locks import signal_safe
@@ -18,7 +19,7 @@ from stagewire.transport.channels import IPC, NCCL, STAGING
 from stagewire.transport.codec import pack
 from stagewire.transport.gpu.device import PROBE_PATIENCE, device_at
 from stagewire.transport.gpu.ipc import IpcInlet, IpcOutlet
-from stagewire.transport.gpu.lane import TO_INLET, End, Inlet, Key, Outlet, Piece
+from stagewire.transport.gpu.lane import TO_INLET, End, Inlet, Key, Outlet
 from stagewire.transport.gpu.maps import CPU, name_of
 from stagewire.transport.gpu.nccl import NcclInlet, NcclOutlet
 from stagewire.transport.gpu.overlap import SMALLEST_OVERLAPPED, Overlap
@@ -62,32 +63,26 @@ class Lanes:
         return self.chosen[source, target]
 
     def send(
-        self,
-        source: int,
-        target: int,
-        pieces: Sequence[Piece],
-        size: int,
-        stream: int,
-        timeout: float,
+        self, source: int, target: int, pieces: Pieces, stream: int, timeout: float
     ) -> tuple[Outlet, Any]:
         if failure := self.peer.link.failure():
             raise failure
         outlet = self.choose(source, target)[0]
-        if not (overlap := self._overlap_for(outlet, source, size)):
-            return self._send(outlet, pieces, size, stream, timeout)
-        with overlap.sending(pieces, size, stream) as (pieces, stream):
-            return self._send(outlet, pieces, size, stream, timeout)
+        if not (overlap := self._overlap_for(outlet, source, pieces)):
+            return self._send(outlet, pieces, stream, timeout)
+        with overlap.sending(pieces, stream) as (pieces, stream):
+            return self._send(outlet, pieces, stream, timeout)
 
     def _send(
-        self, outlet: Outlet, pieces: Sequence[Piece], size: int, stream: int, timeout: float
+        self, outlet: Outlet, pieces: Pieces, stream: int, timeout: float
     ) -> tuple[Outlet, Any]:
-        if (ticket := outlet.send(pieces, size, stream, timeout)) is None:
+        if (ticket := outlet.send(pieces, stream, timeout)) is None:
             source, target, _ = outlet.key
             with self._choosing:
                 if (source, target) not in self._spare:
                     self._spare[source, target] = self._open((source, target, STAGING))
             outlet = self._spare[source, target]
-            ticket = outlet.send(pieces, size, stream, timeout)
+            ticket = outlet.send(pieces, stream, timeout)
         return outlet, ticket
 
     def _try_channels(self, source: int, target: int) -> tuple[Outlet, str]:
@@ -126,15 +121,14 @@ class Lanes:
             for length in _TRIAL_BYTES, _TRIAL_BYTES // 3:
                 seed = secrets.randbits(60)
                 ctypes.memmove(host, random.Random(seed).randbytes(_TRIAL_BYTES), _TRIAL_BYTES)
-                with device:
-                    device.copy([(memory, host, _TRIAL_BYTES)], stream)
-                pieces = [(memory + at, at, length) for at in range(0, _TRIAL_BYTES, length)]
-                if (ticket := outlet.send(pieces, _TRIAL_BYTES, stream, PROBE_PATIENCE)) is None:
+                device.pack(Pieces([(host, _TRIAL_BYTES)]), memory, stream)
+                pieces = Pieces([(memory + at, length) for at in range(0, _TRIAL_BYTES, length)])
+                if (ticket := outlet.send(pieces, stream, PROBE_PATIENCE)) is None:
                     raise DeviceError("there is no GPU memory for its buffers")
                 outlet.ask("prove", ticket, seed)
 
-    def _overlap_for(self, end: End, device: int, size: int) -> Overlap | None:
-        if not (self._overlapping and end.leaves_card and size >= SMALLEST_OVERLAPPED):
+    def _overlap_for(self, end: End, device: int, pieces: Pieces) -> Overlap | None:
+        if not (self._overlapping and end.leaves_card and pieces.size >= SMALLEST_OVERLAPPED):
             return None
         key = end.other, device
         return self._overlaps.get(key) or self._overlaps.setdefault(key, Overlap(device_at(device)))
@@ -142,18 +136,12 @@ class Lanes:
     # Receiving
 
     def receive(
-        self,
-        inlet: Inlet,
-        ticket: Any,
-        pieces: Sequence[Piece],
-        size: int,
-        stream: int,
-        timeout: float | None,
+        self, inlet: Inlet, ticket: Any, pieces: Pieces, stream: int, timeout: float | None
     ) -> None:
-        if not (overlap := self._overlap_for(inlet, inlet.key[1], size)):
-            return inlet.receive(ticket, pieces, size, stream, timeout)
-        with overlap.receiving(pieces, size, stream) as (pieces, stream):
-            return inlet.receive(ticket, pieces, size, stream, timeout)
+        if not (overlap := self._overlap_for(inlet, inlet.key[1], pieces)):
+            return inlet.receive(ticket, pieces, stream, timeout)
+        with overlap.receiving(pieces, stream) as (pieces, stream):
+            return inlet.receive(ticket, pieces, stream, timeout)
 
     # Answering
 
@@ -244,7 +232,7 @@ def _check(inlet: Inlet, ticket: Any, seed: int) -> None:
     device = device_at(inlet.key[1])
     with device.trial(_TRIAL_BYTES) as (memory, _, stream):
         ctypes.memset(memory, 0, _TRIAL_BYTES)
-        inlet.receive(ticket, [(memory, 0, _TRIAL_BYTES)], _TRIAL_BYTES, stream, PROBE_PATIENCE)
+        inlet.receive(ticket, Pieces([(memory, _TRIAL_BYTES)]), stream, PROBE_PATIENCE)
         inlet.prove(stream)
         with device:
             device.finish(stream)

@@ -12,12 +12,12 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, Protocol
 
-from stagewire._native import view_device_memory
+from stagewire._native import Pieces, describe_tensors, make_tensors, tensor_over
 from stagewire.transport.gpu.loans import Loan
 from stagewire.transport.gpu.maps import CPU
 
-# The dtype, the shape, the axes from the outermost in memory (None: as they are), requires_grad.
-Layout = tuple[Any, tuple[int, ...], tuple[int, ...] | None, bool]
+# What a library needs to make some arrays again: a plain value that only it reads.
+Layouts = Any
 
 
 class Library(Protocol):
@@ -28,15 +28,14 @@ class Library(Protocol):
 
     def device_of(self, array: Any) -> int: ...
 
-    def dense(self, array: Any) -> tuple[Any, Layout]:
-        """The array, or a copy if it has gaps."""
+    def describe(self, arrays: list[Any]) -> tuple[Layouts, Pieces, list[Any]]:
+        """An array with gaps is copied first. The list holds such copies until they are read."""
 
-    def empty(self, layout: Layout, device: int) -> Any: ...
+    def make(self, layouts: Layouts, device: int) -> tuple[list[Any], Pieces]: ...
     def can_borrow(self) -> bool: ...
-    def over(self, loan: Loan, layout: Layout, device: int) -> Any:
-        """An array in the loan's buffer."""
+    def over(self, loan: Loan, layouts: Layouts, device: int) -> Any:
+        """The one array, in the loan's buffer."""
 
-    def address_of(self, array: Any) -> int: ...
     def current_stream(self, device: int) -> Any: ...
     def handle_of(self, stream: Any) -> int: ...
     def using(self, stream: Any, device: int) -> Any: ...
@@ -53,50 +52,24 @@ class Torch:
 
         self._torch: Any = torch
         self._device = functools.cache(lambda d: torch.device("cpu" if d == CPU else f"cuda:{d}"))
-        self._dtype = functools.cache(lambda name: getattr(torch, name.removeprefix("torch.")))
-        self._dtype_name = functools.cache(str)
-        self.address_of = torch.Tensor.data_ptr
+        self._streams: dict[tuple[int, int], Any] = {}  # by device and handle
         self.device_of = torch.Tensor.get_device
 
     def started(self) -> bool:
         return bool(self._torch.cuda.is_initialized())
 
-    def dense(self, array: Any) -> tuple[Any, Layout]:
-        order, dense = None, array
-        if not array.is_contiguous():
-            strides, dense = array.stride(), array.detach()
-            if 0 not in strides:
-                order = tuple(sorted(range(array.ndim), key=lambda axis: -strides[axis]))
-                dense = dense.permute(order)
-            dense = dense.contiguous()
-        dtype = self._dtype_name(array.dtype)
-        return dense, (dtype, tuple(array.shape), order, array.requires_grad)
+    def describe(self, arrays: list[Any]) -> tuple[Layouts, Pieces, list[Any]]:
+        return describe_tensors(arrays, self._torch.empty_strided)
 
-    def empty(self, layout: Layout, device: int) -> Any:
-        name, shape, order, requires_grad = layout
-        dtype, where = self._dtype(name), self._device(device)
-        if order is None:
-            array = self._torch.empty(shape, dtype=dtype, device=where)
-        else:
-            array = self._torch.empty_permuted(shape, order, dtype=dtype, device=where)
-        if requires_grad:
-            array.requires_grad = True
-        return array
+    def make(self, layouts: Layouts, device: int) -> tuple[list[Any], Pieces]:
+        return make_tensors(layouts, self._torch.empty_strided, self._device(device))
 
     def can_borrow(self) -> bool:
         """`record_stream` ignores foreign memory under this allocator. Others may refuse it."""
         return bool(self._torch.cuda.get_allocator_backend() == "native")
 
-    def over(self, loan: Loan, layout: Layout, device: int) -> Any:
-        name, shape, order, requires_grad = layout
-        dtype, strides, count = self._dtype(name), [0] * len(shape), 1
-        for axis in reversed(order or range(len(shape))):
-            strides[axis] = count
-            count *= shape[axis]
-        memory = view_device_memory(loan.buffer.address, count * dtype.itemsize, device, loan)
-        # The capsule, since torch would otherwise order streams that are in order already.
-        flat = self._torch.from_dlpack(memory.__dlpack__()).view(dtype)
-        return flat.as_strided(shape, strides).detach().requires_grad_(requires_grad)
+    def over(self, loan: Loan, layouts: Layouts, device: int) -> Any:
+        return tensor_over(layouts, self._torch.from_dlpack, loan.buffer.address, device, loan)
 
     def moved(self, array: Any, device: int) -> Any:
         """From the CPU. The driver has copied pageable memory by the time that this returns."""
@@ -104,7 +77,11 @@ class Torch:
         return moved.requires_grad_(array.requires_grad)
 
     def current_stream(self, device: int) -> Any:
-        return self._torch.cuda.current_stream(device)
+        """torch takes microseconds to make a `Stream`, but gives its handle at once."""
+        key = device, self._torch._C._cuda_getCurrentRawStream(device)
+        if (stream := self._streams.get(key)) is None:
+            stream = self._streams[key] = self._torch.cuda.current_stream(device)
+        return stream
 
     def handle_of(self, stream: Any) -> int:
         return stream.cuda_stream  # type: ignore[no-any-return]
@@ -132,44 +109,41 @@ class CuPy:
     def device_of(self, array: Any) -> int:
         return array.device.id  # type: ignore[no-any-return]
 
-    def dense(self, array: Any) -> tuple[Any, Layout]:
-        order, dense = None, array
-        if array.flags.f_contiguous and not array.flags.c_contiguous:
-            order = tuple(reversed(range(array.ndim)))
-        elif not array.flags.c_contiguous:
-            with array.device:
-                dense = array.copy(order="C")
-        dtype = array.dtype
-        name = dtype.str if dtype.kind in "biufc" and dtype.isbuiltin == 1 else pickle.dumps(dtype)
-        return dense, (name, array.shape, order, False)
+    def describe(self, arrays: list[Any]) -> tuple[Layouts, Pieces, list[Any]]:
+        dense = [self._dense(array) for array in arrays]
+        layouts = [
+            (_name_of(array.dtype), array.shape, "C" if array.flags.c_contiguous else "F")
+            for array in dense
+        ]
+        return layouts, Pieces([(array.data.ptr, array.nbytes) for array in dense]), dense
 
-    def empty(self, layout: Layout, device: int) -> Any:
-        recipe = self._recipe(layout)
+    @staticmethod
+    def _dense(array: Any) -> Any:
+        if array.flags.c_contiguous or array.flags.f_contiguous:
+            return array
+        with array.device:
+            return array.copy(order="C")
+
+    def make(self, layouts: Layouts, device: int) -> tuple[list[Any], Pieces]:
+        recipes = [(shape, _dtype_named(name), order) for name, shape, order in layouts]
         if device == CPU:
             import numpy
 
-            return numpy.empty(*recipe)
+            hosts = [numpy.empty(*recipe) for recipe in recipes]
+            return hosts, Pieces([(array.ctypes.data, array.nbytes) for array in hosts])
         with self._cupy.cuda.Device(device):
-            return self._cupy.empty(*recipe)
+            arrays = [self._cupy.empty(*recipe) for recipe in recipes]
+        return arrays, Pieces([(array.data.ptr, array.nbytes) for array in arrays])
 
     def can_borrow(self) -> bool:
         return True
 
-    def over(self, loan: Loan, layout: Layout, device: int) -> Any:
-        shape, dtype, order = self._recipe(layout)
-        cuda = self._cupy.cuda
+    def over(self, loan: Loan, layouts: Layouts, device: int) -> Any:
+        [(name, shape, order)], cuda = layouts, self._cupy.cuda
         memory = cuda.UnownedMemory(loan.buffer.address, loan.buffer.size, loan, device)
         with cuda.Device(device):
-            return self._cupy.ndarray(shape, dtype, cuda.MemoryPointer(memory, 0), order=order)
-
-    @staticmethod
-    def _recipe(layout: Layout) -> Any:
-        name, shape, order, _ = layout
-        return shape, name if type(name) is str else pickle.loads(name), "F" if order else "C"
-
-    def address_of(self, array: Any) -> int:
-        on_cpu = type(array).__module__ == "numpy"
-        return array.ctypes.data if on_cpu else array.data.ptr  # type: ignore[no-any-return]
+            start = cuda.MemoryPointer(memory, 0)
+            return self._cupy.ndarray(shape, _dtype_named(name), start, order=order)
 
     def current_stream(self, device: int) -> Any:
         return self._cupy.cuda.get_current_stream(device)
@@ -184,6 +158,15 @@ class CuPy:
 
     def keep_for(self, arrays: Iterable[Any], stream: Any) -> None:
         """CuPy has no such thing: it reuses memory on the stream that allocated it."""
+
+
+def _name_of(dtype: Any) -> str | bytes:
+    is_plain = dtype.kind in "biufc" and dtype.isbuiltin == 1
+    return str(dtype.str) if is_plain else pickle.dumps(dtype)
+
+
+def _dtype_named(name: str | bytes) -> Any:
+    return name if isinstance(name, str) else pickle.loads(name)
 
 
 @functools.cache

@@ -15,15 +15,16 @@ A transfer takes its place in that order only once its data is ready.
 import itertools
 import math
 import threading
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from functools import partial
 from typing import Any
 
+from stagewire._native import Pieces
 from stagewire.errors import DeviceError
 from stagewire.transport.gpu import communicator
 from stagewire.transport.gpu.communicator import RECEIVER, SENDER, Communicator
 from stagewire.transport.gpu.device import Device, device_at
-from stagewire.transport.gpu.lane import POOL_LIMIT, End, Inlet, Outlet, Piece, packing, unpacking
+from stagewire.transport.gpu.lane import POOL_LIMIT, End, Inlet, Outlet
 from stagewire.transport.gpu.pool import Pool, Segment, Slot
 from stagewire.transport.gpu.progress import Task
 from stagewire.transport.gpu.waiting import in_background, patience_to_close, soon, wait_for
@@ -133,17 +134,16 @@ class NcclOutlet(_NcclEnd, Outlet):
         self.on_free(segment.id)
         self.tell("free", segment.id)
 
-    def send(self, pieces: Sequence[Piece], size: int, stream: int, timeout: float) -> Any:
+    def send(self, pieces: Pieces, stream: int, timeout: float) -> Any:
         assert self._nccl
-        if self._nccl.failure or (slot := self._pool.take(size)) is None:
+        if self._nccl.failure or (slot := self._pool.take(pieces.size)) is None:
             return None
-        with self._device:
-            self._device.copy(packing(pieces, slot.address), stream)
+        self._device.pack(pieces, slot.address, stream)
         event, number = self._mark(stream), next(self._numbers)
         ticket = slot.segment.id, slot.offset, number
         self._away[number] = slot
         self._unlanded.add(number)
-        self._run((self.key, stream), self._offer(ticket, size, event))
+        self._run((self.key, stream), self._offer(ticket, pieces.size, event))
         return ticket
 
     def _offer(self, ticket: Ticket, size: int, event: int) -> Task:
@@ -205,9 +205,7 @@ class NcclInlet(_NcclEnd, Inlet):
         self._landed.add(number)
         self.tell("landed", number)
 
-    def receive(
-        self, ticket: Ticket, pieces: Sequence[Piece], size: int, stream: int, timeout: float | None
-    ) -> None:
+    def receive(self, ticket: Ticket, pieces: Pieces, stream: int, timeout: float | None) -> None:
         id, offset, number = ticket
         nccl, who = self._nccl, self.peer.member
         assert nccl
@@ -225,8 +223,7 @@ class NcclInlet(_NcclEnd, Inlet):
         except BaseException:
             self.on_discard(ticket)
             raise
-        with self._device:
-            self._device.copy(unpacking(pieces, address + offset), stream)
+        self._device.unpack(pieces, address + offset, stream)
         self._run((self.key, stream, "out"), self._release(number, self._mark(stream)))
 
     def on_discard(self, ticket: Ticket) -> None:

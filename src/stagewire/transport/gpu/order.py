@@ -34,8 +34,6 @@ class Order:
             current = library.current_stream(ordinal)
             if (ours := library.handle_of(current)) == (theirs := library.handle_of(stream)):
                 continue
-            device = device_at(ordinal)
-            with device:
-                device.make_wait(ours, theirs)
+            device_at(ordinal).make_wait(ours, theirs)
             own = (array for array in self.arrays if library_of(array) is library)
             library.keep_for((a for a in own if library.device_of(a) == ordinal), current)

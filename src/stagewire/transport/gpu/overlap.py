@@ -18,14 +18,14 @@ import math
 import threading
 import time
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
+from stagewire._native import Pieces
 from stagewire.errors import DeviceError
 from stagewire.locks import signal_safe
 from stagewire.transport.gpu.device import Device
-from stagewire.transport.gpu.lane import Piece, packing, unpacking
 from stagewire.transport.gpu.pool import slot_size
 from stagewire.transport.gpu.waiting import in_background, patience_to_close, soon
 
@@ -33,7 +33,7 @@ from stagewire.transport.gpu.waiting import in_background, patience_to_close, so
 SMALLEST_OVERLAPPED = 1 << 20
 _LARGEST_SHARE = 1 / 16  # of the card's free memory, for one buffer: the model needs it more
 
-Route = tuple[Sequence[Piece], int]  # the pieces and the stream to give a channel
+Route = tuple[Pieces, int]  # the pieces and the stream to give a channel
 
 
 @dataclass(slots=True)
@@ -108,34 +108,32 @@ class Overlap:
         self._lock = signal_safe(threading.Lock())
 
     @contextmanager
-    def sending(self, pieces: Sequence[Piece], size: int, stream: int) -> Iterator[Route]:
-        with self._side_for(stream, size) as side:
+    def sending(self, pieces: Pieces, stream: int) -> Iterator[Route]:
+        with self._side_for(stream, pieces.size) as side:
             if not side:
                 yield pieces, stream
                 return
             address, last_user = side.begin(stream), stream
             try:
-                with self._device:
-                    self._device.copy(packing(pieces, address), stream)
-                    self._device.make_wait(side.stream, stream)
+                self._device.pack(pieces, address, stream)
+                self._device.make_wait(side.stream, stream)
                 last_user = side.stream
-                yield [(address, 0, size)], side.stream
+                yield Pieces([(address, pieces.size)]), side.stream
             finally:
                 side.end(last_user)
 
     @contextmanager
-    def receiving(self, pieces: Sequence[Piece], size: int, stream: int) -> Iterator[Route]:
-        with self._side_for(stream, size) as side:
+    def receiving(self, pieces: Pieces, stream: int) -> Iterator[Route]:
+        with self._side_for(stream, pieces.size) as side:
             if not side:
                 yield pieces, stream
                 return
             address, last_user = side.begin(side.stream), side.stream
             try:
-                yield [(address, 0, size)], side.stream
-                with self._device:
-                    self._device.make_wait(stream, side.stream)
-                    last_user = stream
-                    self._device.copy(unpacking(pieces, address), stream)
+                yield Pieces([(address, pieces.size)]), side.stream
+                self._device.make_wait(stream, side.stream)
+                last_user = stream
+                self._device.unpack(pieces, address, stream)
             finally:
                 side.end(last_user)
 

@@ -7,57 +7,54 @@ from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from stagewire._native import Handle, Packet, Parcel
+from stagewire._native import Packet, Parcel
 from stagewire.errors import ClosedError, PeerDiedError
 from stagewire.locks import signal_safe
 from stagewire.transport.gpu.device import device_at
-from stagewire.transport.gpu.lane import LOANS_LIMIT, SMALLEST_LOAN, Piece
+from stagewire.transport.gpu.lane import LOANS_LIMIT, SMALLEST_LOAN, Outlet
 from stagewire.transport.gpu.lanes import Lanes
-from stagewire.transport.gpu.libraries import Layout, Library, library_of, named
+from stagewire.transport.gpu.libraries import Layouts, Library, named
 from stagewire.transport.gpu.maps import CPU
 from stagewire.transport.group import Group, Peer
 
 # Arrays of one library on one device: the library's name, the sender's device, the receiver's, the
 # channel and its ticket (None if there are no bytes), their places among the packet's handles,
 # their layouts, and whether it is one large array.
-Shipment = tuple[str, int, int, str | None, Any, tuple[int, ...], tuple[Layout, ...], bool]
+Shipment = tuple[str, int, int, str | None, Any, list[int], Layouts, bool]
 
-_ALIGNMENT = 16
 _LONGEST_TEARDOWN = 2.0
 
 
-class _Unsent(list[Any]):
-    """A packet's tickets, ahead of whatever else it keeps. They are void if it is never sent."""
+class _Unsent(list[tuple[Outlet, Any]]):
+    """A packet's tickets. They are void if it is never sent."""
+
+    def __init__(self) -> None:
+        self.reads: list[tuple[Library, list[Any], Any]] = []  # each with the stream that reads
+
+    def protect(self) -> None:
+        """This takes a call for each array, so it is left until the peer has its message."""
+        for library, arrays, stream in self.reads:
+            library.keep_for(arrays, stream)
 
     def __del__(self) -> None:
-        for item in self:
-            if type(item) is tuple:
-                item[0].tell("discard", item[1])
-
-    def clear(self) -> None:
-        for item in self:
-            if type(item) is not tuple:
-                item.clear()
-        super().clear()
+        for outlet, ticket in self:
+            outlet.tell("discard", ticket)
+        if self:
+            self.protect()
 
 
-def _lay_out(library: Library, arrays: Iterable[Any]) -> tuple[list[Piece], int]:
-    pieces, end = [], 0
-    for array in arrays:
-        if size := array.nbytes:
-            offset = -(-end // _ALIGNMENT) * _ALIGNMENT
-            pieces.append((library.address_of(array), offset, size))
-            end = offset + size
-    return pieces, end
-
-
-def _divide(arrays: dict[int, Any]) -> list[dict[int, Any]]:
+def _divide(places: list[int], arrays: list[Any]) -> list[tuple[list[int], list[Any]]]:
     """A large array goes alone, so that its buffer can be lent, unless the lane might overflow."""
-    large = {place: array for place, array in arrays.items() if array.nbytes >= SMALLEST_LOAN}
-    if not large or sum(array.nbytes for array in large.values()) > LOANS_LIMIT:
-        return [arrays]
-    small = {place: array for place, array in arrays.items() if place not in large}
-    return [{place: array} for place, array in large.items()] + [small] * bool(small)
+    parts, small_places, small = [], [], []
+    for place, array in zip(places, arrays, strict=True):
+        if array.nbytes >= SMALLEST_LOAN:
+            parts.append(([place], [array]))
+        else:
+            small_places.append(place)
+            small.append(array)
+    if sum(array.nbytes for _, [array] in parts) > LOANS_LIMIT:
+        return [(places, arrays)]
+    return parts + [(small_places, small)] * bool(small)
 
 
 class Shipping:
@@ -93,36 +90,26 @@ class Shipping:
         self, packet: Packet, peer: Peer, target_of: Callable[[int], int], timeout: float = math.inf
     ) -> tuple[Shipment, ...]:
         """Capture the arrays, each in the order of its device's current stream."""
-        groups: dict[tuple[Library, int], dict[int, Any]] = {}
-        for place, array in enumerate(packet.handles):
-            if not isinstance(array, Handle):
-                library = library_of(array)
-                groups.setdefault((library, library.device_of(array)), {})[place] = array
-        targets = [target_of(source) for _, source in groups]  # which may refuse
-        if not groups:
-            return ()
-        unsent, shipments = _Unsent(), []
-        if packet.until_sent:
-            unsent.append(packet.until_sent)
-        packet.until_sent = unsent
-        for ((library, source), group), target in zip(groups.items(), targets, strict=True):
+        groups, unsent, shipments = packet.gpu_arrays, _Unsent(), []
+        targets = [target_of(group[1]) for group in groups]  # which may refuse
+        packet.hold_until_sent(unsent)
+        packet.when_sent = unsent.protect
+        for (name, source, *group, largest), target in zip(groups, targets, strict=True):
+            library = named(name)
             stream = library.current_stream(source)
-            for arrays in _divide(group):
-                dense, layouts = zip(*map(library.dense, arrays.values()), strict=True)
-                pieces, size = _lay_out(library, dense)
+            unsent.reads.append((library, group[1], stream))
+            for places, arrays in _divide(*group) if largest >= SMALLEST_LOAN else [group]:
+                layouts, pieces, _copies = library.describe(arrays)
                 channel = ticket = None
-                if size:
+                if size := pieces.size:
                     outlet, ticket = self.lanes(peer).send(
-                        source, target, pieces, size, library.handle_of(stream), timeout
+                        source, target, pieces, library.handle_of(stream), timeout
                     )
                     unsent.append((outlet, ticket))
                     channel = outlet.key[2]
-                    library.keep_for(arrays.values(), stream)
                     packet.bytes_beside += size
                 alone = len(arrays) == 1 and size >= SMALLEST_LOAN
-                shipments.append(
-                    (library.name, source, target, channel, ticket, tuple(arrays), layouts, alone)
-                )
+                shipments.append((name, source, target, channel, ticket, places, layouts, alone))
         return tuple(shipments)
 
     def receive(
@@ -136,19 +123,19 @@ class Shipping:
                 name, source, target, channel, ticket, places, layouts, alone = left[0]
                 library = named(name)
                 if channel is None:
-                    arrays = [library.empty(layout, target) for layout in layouts]
+                    arrays = library.make(layouts, target)[0]
                     left.popleft()
                 elif not (lanes and (inlet := lanes.inlets.get((source, target, channel)))):
                     raise PeerDiedError("GPU arrays were dropped, as their sender had long gone")
                 elif alone and inlet.can_lend(ticket) and library.can_borrow():
                     stream = _stream_for(library, target)
                     left.popleft()
-                    arrays = [library.over(inlet.lend(ticket, stream, timeout), layouts[0], target)]
+                    arrays = [library.over(inlet.lend(ticket, stream, timeout), layouts, target)]
                 else:
-                    arrays = [library.empty(layout, target) for layout in layouts]
+                    arrays, pieces = library.make(layouts, target)
                     stream = _stream_for(library, target)
                     left.popleft()
-                    lanes.receive(inlet, ticket, *_lay_out(library, arrays), stream, timeout)
+                    lanes.receive(inlet, ticket, pieces, stream, timeout)
                 arrived.update(zip(places, arrays, strict=True))
         finally:
             self.discard(sender, left)

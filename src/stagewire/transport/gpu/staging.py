@@ -13,17 +13,17 @@ A small shipment that is ready at once travels as its own ticket.
 import ctypes
 import math
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from stagewire._native import Link
+from stagewire._native import Link, Pieces
 from stagewire.errors import CallTimeoutError, DeviceError
 from stagewire.transport.codec import pack, unpack
 from stagewire.transport.gpu.device import Device, device_at
-from stagewire.transport.gpu.lane import Inlet, Outlet, Piece, new_tag, packing, unpacking
+from stagewire.transport.gpu.lane import Inlet, Outlet, new_tag
 from stagewire.transport.gpu.maps import CPU
 from stagewire.transport.gpu.pool import GRAIN, Pool, Slot
 from stagewire.transport.gpu.progress import Task
@@ -34,26 +34,11 @@ _LARGEST_IN_TICKET = 64 << 10  # a note's longest string
 _PINNED_LIMIT = 256 << 20  # at each end; past it, the host waits for its stream or for the link
 
 
-def chunks_of(pieces: Sequence[Piece], size: int) -> Iterator[tuple[list[Piece], int]]:
-    """Each chunk's pieces, with offsets from its own start, and its size."""
-    first = 0
-    for start in range(0, size, _CHUNK):
-        end, parts = min(start + _CHUNK, size), []
-        while first < len(pieces) and pieces[first][1] < end:
-            address, offset, length = pieces[first]
-            low, high = max(offset, start), min(offset + length, end)
-            parts.append((address + low - offset, low - start, high - low))
-            if offset + length > end:
-                break
-            first += 1
-        yield parts, end - start
-
-
 class _Pinned:
     """A pool of pinned slots, each with an event for the last copy that involved it."""
 
     def __init__(self, device: Device, link: Link) -> None:
-        self._device, self._link = device, link
+        self.device, self._link = device, link
         self._events: dict[int, int] = {}
         self.pool = Pool(
             lambda id, size: device.allocate_pinned(size),
@@ -75,13 +60,12 @@ class _Pinned:
             wait_for(attempt, self._link, "earlier GPU arrays to be copied or sent", timeout)
         return found[0]
 
-    def copy(self, slot: Slot, copies: Sequence[Piece], stream: int) -> Callable[[], bool]:
-        """Returns whether they have ended."""
-        device = self._device
+    def mark(self, slot: Slot, stream: int) -> Callable[[], bool]:
+        """Returns whether the copies that the stream has been given so far have ended."""
+        device = self.device
         with device:
             if not (event := self._events.get(slot.number)):
                 event = self._events[slot.number] = device.new_event()
-            device.copy(copies, stream)
             device.cu.cuEventRecord(event, stream)
         return partial(device.has_passed, event)
 
@@ -90,10 +74,10 @@ class _Pinned:
         slots = [slot for segment in segments for slot in segment.slots]
         if soon(lambda: all(map(Slot.free, slots)), patience_to_close()):
             for segment in segments:
-                self._device.free_pinned(segment.address)
-            with self._device:
+                self.device.free_pinned(segment.address)
+            with self.device:
                 while self._events:
-                    self._device.cu.cuEventDestroy(self._events.popitem()[1])
+                    self.device.cu.cuEventDestroy(self._events.popitem()[1])
 
 
 class StagingOutlet(Outlet):
@@ -105,19 +89,20 @@ class StagingOutlet(Outlet):
         self._pinned = _Pinned(device_at(self.key[0]), self.link)
         self.ask("open")
 
-    def send(self, pieces: Sequence[Piece], size: int, stream: int, timeout: float) -> Any:
+    def send(self, pieces: Pieces, stream: int, timeout: float) -> Any:
         assert self._pinned
         pinned, tag, count = self._pinned, new_tag(), 0
         try:
-            for parts, length in chunks_of(pieces, size):
-                slot = pinned.take(length, timeout)
-                copied = pinned.copy(slot, packing(parts, slot.address), stream)
-                if size <= _LARGEST_IN_TICKET and soon(copied):
-                    ticket = ctypes.string_at(slot.address, size)
+            for chunk in pieces.chunks(_CHUNK):
+                slot = pinned.take(chunk.size, timeout)
+                pinned.device.pack(chunk, slot.address, stream)
+                copied = pinned.mark(slot, stream)
+                if pieces.size <= _LARGEST_IN_TICKET and soon(copied):
+                    ticket = ctypes.string_at(slot.address, chunk.size)
                     pinned.pool.give_back(slot)
                     return ticket
                 self._unsent.add(slot)
-                self.progress.run((self.key, stream), self._forward(tag, slot, length, copied))
+                self.progress.run((self.key, stream), self._forward(tag, slot, chunk.size, copied))
                 count += 1
         except BaseException:
             self.tell("discard", (tag, count))
@@ -159,37 +144,32 @@ class StagingInlet(Inlet):
             self._pinned = _Pinned(device_at(self.key[1]), self.link)
             self.leaves_card = True
 
-    def receive(
-        self, ticket: Any, pieces: Sequence[Piece], size: int, stream: int, timeout: float | None
-    ) -> None:
+    def receive(self, ticket: Any, pieces: Pieces, stream: int, timeout: float | None) -> None:
         deadline = math.inf if timeout is None else time.monotonic() + timeout
         if type(ticket) is bytes:
-            return self._fill(pieces, np.frombuffer(ticket, "B"), size, stream, deadline)
+            return self._fill(pieces, np.frombuffer(ticket, "B"), stream, deadline)
         tag, left = ticket
         try:
-            for parts, length in chunks_of(pieces, size):
-                chunk = unpack(self.peer.inbox.get(tag, deadline - time.monotonic()))
+            for chunk in pieces.chunks(_CHUNK):
+                data = unpack(self.peer.inbox.get(tag, deadline - time.monotonic()))
                 left -= 1
-                if isinstance(chunk, str):
-                    raise DeviceError(f"at {self.peer.member}, {chunk}")
-                self._fill(parts, chunk, length, stream, deadline)
+                if isinstance(data, str):
+                    raise DeviceError(f"at {self.peer.member}, {data}")
+                self._fill(chunk, data, stream, deadline)
         finally:
             self.on_discard((tag, left))
         return None
 
-    def _fill(
-        self, pieces: Sequence[Piece], chunk: Any, size: int, stream: int, deadline: float
-    ) -> None:
-        assert chunk.nbytes == size
-        source = chunk.ctypes.data
+    def _fill(self, pieces: Pieces, data: Any, stream: int, deadline: float) -> None:
+        assert data.nbytes == pieces.size
         if not (pinned := self._pinned):
-            for copy in unpacking(pieces, source):
-                ctypes.memmove(*copy)
+            pieces.fill_from(data.ctypes.data)
             return
         # From pageable memory, the driver would make the host wait for the stream.
-        slot = pinned.take(size, deadline - time.monotonic())
-        ctypes.memmove(slot.address, source, size)
-        pinned.pool.give_back(slot, pinned.copy(slot, unpacking(pieces, slot.address), stream))
+        slot = pinned.take(pieces.size, deadline - time.monotonic())
+        ctypes.memmove(slot.address, data.ctypes.data, pieces.size)
+        pinned.device.unpack(pieces, slot.address, stream)
+        pinned.pool.give_back(slot, pinned.mark(slot, stream))
 
     def on_discard(self, ticket: Any) -> None:
         if type(ticket) is not bytes and ticket[1]:
