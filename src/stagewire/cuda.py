@@ -137,6 +137,20 @@ def load() -> Driver:
     return Driver()
 
 
+def is_loaded() -> bool:
+    return bool(load.cache_info().currsize)
+
+
+def spare_graph_captures() -> c_int:
+    """Keep this thread's calls from spoiling a CUDA graph that another thread is capturing.
+
+    Returns the mode that the thread had.
+    """
+    mode = c_int(CU_STREAM_CAPTURE_MODE_RELAXED)
+    load().cuThreadExchangeStreamCaptureMode(ctypes.byref(mode))
+    return mode
+
+
 def describe(function: Callable[..., bool], ordinal: int) -> str:
     """A device's name or address, by the function that gives it."""
     text = ctypes.create_string_buffer(256)

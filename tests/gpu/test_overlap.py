@@ -2,6 +2,7 @@
 
 import sys
 from contextlib import closing
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -141,6 +142,20 @@ def passing_streams_leave_no_side_streams_or_buffers(streams):
         meet(streams)
 
 
+def an_interrupted_receive_gives_up_its_chunks(streams):
+    array = rehearse(streams, SIZE, 1)
+    if streams.rank == 0:
+        return send(streams, array)
+    (inlet,) = lanes_of(streams).inlets.values()
+    with (
+        mock.patch.object(overlap._Side, "begin", side_effect=KeyboardInterrupt),
+        mock.patch.object(inlet, "_drain", wraps=inlet._drain) as drain,
+        pytest.raises(KeyboardInterrupt),
+    ):
+        recv(streams)
+    return drain.assert_called_once_with(mock.ANY, 3)
+
+
 @pytest.mark.parametrize(
     "scenario",
     [
@@ -150,6 +165,7 @@ def passing_streams_leave_no_side_streams_or_buffers(streams):
         two_buffers_serve_hosts_that_run_far_ahead,
         a_stalled_caller_takes_no_side_stream_that_another_is_about_to_use,
         passing_streams_leave_no_side_streams_or_buffers,
+        an_interrupted_receive_gives_up_its_chunks,
     ],
 )
 def test_through_the_host(staged, scenario):

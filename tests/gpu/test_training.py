@@ -4,7 +4,7 @@ import copy
 import gc
 import random
 import warnings
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from unittest import mock
 
 import pytest
@@ -103,6 +103,27 @@ def the_allocator_learns_which_stream_reads_a_sent_tensor():
     with mock.patch.object(torch.Tensor, "record_stream", lambda x, to: told.append((id(x), to))):
         on(len, sent)
     assert told == [(id(x), stream) for x in sent]
+
+
+def memory_that_the_allocator_refuses_travels_too():
+    x = torch.ones(3).to(GPU)
+    with mock.patch.object(torch.Tensor, "record_stream", side_effect=RuntimeError("not found")):
+        close(on(echo, x), x)
+
+
+def an_interrupt_leaves_no_sent_tensor_unprotected():
+    sent, told = [torch.ones(3).to(GPU) for _ in range(3)], []
+
+    def record(x, stream):
+        told.append(id(x))
+        if len(told) == 1:
+            raise KeyboardInterrupt
+
+    with mock.patch.object(torch.Tensor, "record_stream", record):
+        with suppress(KeyboardInterrupt):
+            on(len, sent)
+            pytest.fail("the interrupt was lost")
+        assert set(told) == set(map(id, sent))
 
 
 def a_tensor_from_another_stream_is_not_reused_before_it_is_read():
@@ -218,6 +239,8 @@ def call_a_policy(calls):
         views_arrive_with_the_strides_that_they_would_on_the_cpu,
         large_tensors_do_too,
         the_allocator_learns_which_stream_reads_a_sent_tensor,
+        memory_that_the_allocator_refuses_travels_too,
+        an_interrupt_leaves_no_sent_tensor_unprotected,
         gradients_cross_on_the_gpu_and_on_the_cpu,
         a_failed_backward_pass_fails_everywhere,
     ],

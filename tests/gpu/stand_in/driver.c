@@ -300,6 +300,10 @@ int cuCtxRecordEvent(Context* context, Event* event) {
 
 int cuEventQuery(Event* event) {
   IN_CONTEXT;
+  char thread[16];  // Python gives the kernel a thread's name from 3.14 on
+  pthread_getname_np(pthread_self(), thread, sizeof thread);
+  REQUIRE(capture_mode == RELAXED || strcmp(thread, "stagewire-gpu"),
+          "another thread might be capturing a graph");
   REQUIRE(!event->destroyed && event->stream, "the event is destroyed, or was never recorded");
   while (event && event->stream->done >= event->position) event = event->others;
   return event ? NOT_READY : OK;

@@ -145,7 +145,7 @@ class Device:
     @contextmanager
     def freeing(self) -> Iterator[None]:
         """As `with device:`. Timers and finalisers free memory, perhaps during a capture."""
-        mode = spare_graph_captures()
+        mode = cuda.spare_graph_captures()
         try:
             with self:
                 yield
@@ -187,13 +187,3 @@ _making = signal_safe(threading.Lock())
 def device_at(ordinal: int) -> Device:
     with _making:
         return _make(ordinal)
-
-
-def spare_graph_captures() -> ctypes.c_int:
-    """Keep this thread's calls from spoiling a CUDA graph that another thread is capturing.
-
-    Returns the mode that the thread had.
-    """
-    mode = ctypes.c_int(cuda.CU_STREAM_CAPTURE_MODE_RELAXED)
-    cuda.load().cuThreadExchangeStreamCaptureMode(ctypes.byref(mode))
-    return mode

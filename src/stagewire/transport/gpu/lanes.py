@@ -7,7 +7,7 @@ import secrets
 import threading
 import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
 
@@ -140,7 +140,12 @@ class Lanes:
     ) -> None:
         if not (overlap := self._overlap_for(inlet, inlet.key[1], pieces)):
             return inlet.receive(ticket, pieces, stream, timeout)
-        with overlap.receiving(pieces, stream) as (pieces, stream):
+        with ExitStack() as stack:
+            try:
+                pieces, stream = stack.enter_context(overlap.receiving(pieces, stream))
+            except BaseException:
+                inlet.on_discard(ticket)
+                raise
             return inlet.receive(ticket, pieces, stream, timeout)
 
     # Answering

@@ -91,7 +91,10 @@ class Torch:
 
     def keep_for(self, arrays: Iterable[Any], stream: Any) -> None:
         for array in arrays:
-            array.record_stream(stream)
+            try:
+                array.record_stream(stream)
+            except RuntimeError:  # `cudaMallocAsync` refuses memory that is not its own to reuse
+                continue
 
 
 class CuPy:

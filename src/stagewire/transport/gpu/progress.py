@@ -8,8 +8,8 @@ from collections import deque
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import suppress
 
+from stagewire.cuda import spare_graph_captures
 from stagewire.errors import ClosedError, DeviceError, PeerError
-from stagewire.transport.gpu.device import spare_graph_captures
 from stagewire.transport.gpu.waiting import pause_after
 
 _log = logging.getLogger("stagewire")

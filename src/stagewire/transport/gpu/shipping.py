@@ -33,14 +33,15 @@ class _Unsent(list[tuple[Outlet, Any]]):
 
     def protect(self) -> None:
         """This takes a call for each array, so it is left until the peer has its message."""
-        for library, arrays, stream in self.reads:
+        while self.reads:
+            library, arrays, stream = self.reads[-1]
             library.keep_for(arrays, stream)
+            self.reads.pop()
 
     def __del__(self) -> None:
         for outlet, ticket in self:
             outlet.tell("discard", ticket)
-        if self:
-            self.protect()
+        self.protect()  # unless it has run to its end
 
 
 def _divide(places: list[int], arrays: list[Any]) -> list[tuple[list[int], list[Any]]]:

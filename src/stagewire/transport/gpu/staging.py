@@ -30,7 +30,7 @@ from stagewire.transport.gpu.progress import Task
 from stagewire.transport.gpu.waiting import in_background, patience_to_close, soon, wait_for
 
 _CHUNK = GRAIN
-_LARGEST_IN_TICKET = 64 << 10  # a note's longest string
+_LARGEST_IN_TICKET = 64 << 10  # a larger shipment would be copied twice more, with its note
 _PINNED_LIMIT = 256 << 20  # at each end; past it, the host waits for its stream or for the link
 
 

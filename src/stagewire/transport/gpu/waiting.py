@@ -5,9 +5,11 @@ import os
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 
+from stagewire import cuda
 from stagewire._native import Link, begin_blocking, end_blocking
-from stagewire.errors import CallTimeoutError
+from stagewire.errors import CallTimeoutError, DeviceError
 
 _SPIN = 1e-3  # a card takes some 0.2 ms to turn from one process to another
 _LONGEST_PAUSE = 1e-3
@@ -53,7 +55,14 @@ def patience_to_close() -> float:
 
 def in_background(work: Callable[..., object], *arguments: object) -> threading.Thread | None:
     """For rare work that may wait for the whole device, as freeing memory does."""
-    thread = threading.Thread(target=work, args=arguments, name="stagewire-gpu", daemon=True)
+
+    def run() -> None:
+        if cuda.is_loaded():  # Timers start such work, perhaps while a graph is being captured.
+            with suppress(DeviceError):
+                cuda.spare_graph_captures()
+        work(*arguments)
+
+    thread = threading.Thread(target=run, name="stagewire-gpu", daemon=True)
     try:
         thread.start()
     except RuntimeError:  # the interpreter is ending, or the system has no more threads
