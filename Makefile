@@ -42,7 +42,7 @@ bench: build
 # docs/testing.md describes these three.
 .PHONY: sanitize fuzz soak
 sanitize: build
-	tests/sanitize/run address $(or $(TESTS),tests/transport tests/fuzz/test_frames.py)
+	tests/sanitize/run address $(or $(TESTS),tests/transport tests/gpu tests/fuzz/test_frames.py)
 	tests/sanitize/run thread $(or $(TESTS),tests/transport)
 
 fuzz: build

@@ -163,6 +163,6 @@ def test_the_doctor_tells_a_good_gpu_from_a_full_one_and_one_that_crashes(
     monkeypatch.setenv("LD_LIBRARY_PATH", str(tmp_path), prepend=os.pathsep)
     assert findings(monkeypatch, capfd, "gpu")[1] == {
         "gpu 0": (True, "Stand-in: 1 MiB went to its memory and back"),
-        "gpu 1": (False, "cuMemAlloc_v2 gave CUDA_ERROR_OUT_OF_MEMORY"),
+        "gpu 1": (False, "cuMemAlloc gave CUDA_ERROR_OUT_OF_MEMORY"),
         "gpu": (False, "its probe was killed by SIGKILL."),
     }
