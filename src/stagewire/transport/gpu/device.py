@@ -79,14 +79,14 @@ class Device:
         # With a bulk and a rest, unaligned, and long enough for each thread to loop.
         spans, size = [(0, 37), (49, 2000), (4096, 40_001)], 48 << 10
         with self.trial(2 * size) as (memory, _, stream):
-            pieces, outcomes = Pieces([(memory + size + at, n) for at, n in spans]), set()
-            ctypes.memmove(memory, os.urandom(size), size)
-            for fill in pieces.fill_from, functools.partial(self.unpack, pieces, stream=stream):
-                ctypes.memset(memory + size, 0, size)
-                fill(memory)
-                self.finish(stream)
-                outcomes.add(ctypes.string_at(memory + size, size))
-            if len(outcomes) > 1:
+            pieces = Pieces([(memory + size + at, n) for at, n in spans])
+            ctypes.memmove(memory, os.urandom(size) + bytes(size), 2 * size)
+            pieces.fill_from(memory)
+            expected = ctypes.string_at(memory + size, size)
+            ctypes.memset(memory + size, 0, size)
+            self.unpack(pieces, memory, stream)
+            self.finish(stream)
+            if ctypes.string_at(memory + size, size) != expected:
                 raise DeviceError("a trial of its copying kernel gave wrong bytes")
 
     def new_event(self) -> int:
@@ -97,8 +97,8 @@ class Device:
 
     def make_wait(self, stream: int, other: int) -> None:
         """Order what `stream` is given from now on after what `other` has been given."""
+        event = self.mark(other)
         with self:
-            event = self._recorded(lambda event: self.cu.cuEventRecord(event, other))
             try:
                 self.cu.cuStreamWaitEvent(stream, event, 0)
             finally:

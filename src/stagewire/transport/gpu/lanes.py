@@ -50,7 +50,7 @@ class Lanes:
         self._choosing = signal_safe(threading.Lock())
         self._closing = threading.Lock()  # never released
         self._close_at = math.inf
-        self._progress = ProgressThread(self._tick, self._uses_gpu)
+        self._progress = ProgressThread(self._tick)
 
     # Sending
 
@@ -217,9 +217,6 @@ class Lanes:
 
     def _ends(self) -> list[End]:
         return [*self._outlets.copy().values(), *self.inlets.copy().values()]
-
-    def _uses_gpu(self) -> bool:
-        return bool(self._outlets) or any(key[1] != CPU for key in self.inlets.copy())
 
     def _tick(self) -> None:
         if time.monotonic() > self._close_at:

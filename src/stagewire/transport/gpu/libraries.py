@@ -21,8 +21,6 @@ Layouts = Any
 
 
 class Library(Protocol):
-    name: str
-
     def started(self) -> bool:
         """Whether its streams can be asked for without starting CUDA."""
 
@@ -45,8 +43,6 @@ class Library(Protocol):
 
 
 class Torch:
-    name = "torch"
-
     def __init__(self) -> None:
         import torch
 
@@ -99,8 +95,6 @@ class Torch:
 
 class CuPy:
     """On the CPU, its arrays are NumPy's."""
-
-    name = "cupy"
 
     @functools.cached_property
     def _cupy(self) -> Any:

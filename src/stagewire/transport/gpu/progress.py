@@ -8,9 +8,8 @@ from collections import deque
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import suppress
 
-from stagewire.cuda import spare_graph_captures
 from stagewire.errors import ClosedError, DeviceError, PeerError
-from stagewire.transport.gpu.waiting import pause_after
+from stagewire.transport.gpu.waiting import pause_after, spare_captures_if_loaded
 
 _log = logging.getLogger("stagewire")
 _TICK = 5.0
@@ -22,8 +21,8 @@ Task = Iterator[None]
 class ProgressThread:
     """Tasks of one line run in order. One that waits holds up no other line."""
 
-    def __init__(self, tick: Callable[[], None], uses_gpu: Callable[[], bool]) -> None:
-        self._tick, self._uses_gpu = tick, uses_gpu
+    def __init__(self, tick: Callable[[], None]) -> None:
+        self._tick = tick
         self._inbox: queue.SimpleQueue[tuple[Hashable, Task] | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._work, name="stagewire-gpu", daemon=True)
         self._thread.start()
@@ -47,9 +46,7 @@ class ProgressThread:
                     lines.setdefault(news[0], deque()).append(news[1])
                     progress, pause = time.monotonic(), 0
                 return
-            if not spared and (spared := self._uses_gpu()):
-                with suppress(DeviceError):  # then the lane fails to open, and says why
-                    spare_graph_captures()
+            spared = spared or spare_captures_if_loaded()
             for line, tasks in list(lines.items()):
                 while tasks and _advance(tasks[0]):
                     tasks.popleft()

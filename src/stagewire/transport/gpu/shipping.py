@@ -44,8 +44,12 @@ class _Unsent(list[tuple[Outlet, Any]]):
         self.protect()  # unless it has run to its end
 
 
-def _divide(places: list[int], arrays: list[Any]) -> list[tuple[list[int], list[Any]]]:
+def _divide(
+    places: list[int], arrays: list[Any], largest: int
+) -> list[tuple[list[int], list[Any]]]:
     """A large array goes alone, so that its buffer can be lent, unless the lane might overflow."""
+    if largest < SMALLEST_LOAN:
+        return [(places, arrays)]
     parts, small_places, small = [], [], []
     for place, array in zip(places, arrays, strict=True):
         if array.nbytes >= SMALLEST_LOAN:
@@ -95,11 +99,13 @@ class Shipping:
         targets = [target_of(group[1]) for group in groups]  # which may refuse
         packet.hold_until_sent(unsent)
         packet.when_sent = unsent.protect
-        for (name, source, *group, largest), target in zip(groups, targets, strict=True):
+        for (name, source, all_places, all_arrays, largest), target in zip(
+            groups, targets, strict=True
+        ):
             library = named(name)
             stream = library.current_stream(source)
-            unsent.reads.append((library, group[1], stream))
-            for places, arrays in _divide(*group) if largest >= SMALLEST_LOAN else [group]:
+            unsent.reads.append((library, all_arrays, stream))
+            for places, arrays in _divide(all_places, all_arrays, largest):
                 layouts, pieces, _copies = library.describe(arrays)
                 channel = ticket = None
                 if size := pieces.size:

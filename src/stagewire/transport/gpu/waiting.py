@@ -53,13 +53,19 @@ def patience_to_close() -> float:
     return 60.0 if threading.main_thread().is_alive() else 0.5
 
 
+def spare_captures_if_loaded() -> bool:
+    """For a thread of ours, which may run during a capture. Returns whether CUDA is in use."""
+    if loaded := cuda.is_loaded():
+        with suppress(DeviceError):  # whatever uses the device next fails too, and says why
+            cuda.spare_graph_captures()
+    return loaded
+
+
 def in_background(work: Callable[..., object], *arguments: object) -> threading.Thread | None:
     """For rare work that may wait for the whole device, as freeing memory does."""
 
     def run() -> None:
-        if cuda.is_loaded():  # Timers start such work, perhaps while a graph is being captured.
-            with suppress(DeviceError):
-                cuda.spare_graph_captures()
+        spare_captures_if_loaded()
         work(*arguments)
 
     thread = threading.Thread(target=run, name="stagewire-gpu", daemon=True)
