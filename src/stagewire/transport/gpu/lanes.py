@@ -123,7 +123,12 @@ class Lanes:
                 ctypes.memmove(host, random.Random(seed).randbytes(_TRIAL_BYTES), _TRIAL_BYTES)
                 device.pack(Pieces([(host, _TRIAL_BYTES)]), memory, stream)
                 pieces = Pieces([(memory + at, length) for at in range(0, _TRIAL_BYTES, length)])
-                if (ticket := outlet.send(pieces, stream, PROBE_PATIENCE)) is None:
+                try:
+                    ticket = outlet.send(pieces, stream, PROBE_PATIENCE)
+                finally:  # A send that fails halfway may still be copying into the lane's buffer.
+                    with device:
+                        device.finish(stream)
+                if ticket is None:
                     raise DeviceError("there is no GPU memory for its buffers")
                 outlet.ask("prove", ticket, seed)
 
